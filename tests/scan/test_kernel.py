@@ -220,6 +220,26 @@ def test_symbolic_shapes_have_the_tiling_that_a_static_one_gets(shape, dtype):
     assert static in tilings(jax.export.symbolic_shape("b, n, d"))
 
 
+@functools.cache
+def exported_sums_of_the_rest():
+    sums = jax.jit(lambda x: grout.associative_scan(jnp.add, x[1:], method="kernel"))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("n"), np.int32)
+    return jax.export.export(sums, platforms=["cuda"])(spec).call
+
+
+@pytest.mark.compiles
+def test_an_export_whose_length_turns_out_to_be_zero_compiles():
+    compiled = absent_gpu.compile_for_h100(exported_sums_of_the_rest(), np.ones(1, np.int32))
+    assert compiled.out_info.shape == (0,)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("length", [0, 1, 99_999, 40_000_001])
+def test_an_export_with_fewer_and_more_tiles_than_blocks(length):
+    x = np.random.default_rng(0).integers(-9, 9, length + 1, np.int32)
+    np.testing.assert_array_equal(exported_sums_of_the_rest()(x), np.cumsum(x[1:]))
+
+
 def on_a_slice(x):
     """Its rows are 64 bytes, so the slices and the stacked results are not aligned."""
     sums = lambda x: grout.associative_scan(jnp.add, x)

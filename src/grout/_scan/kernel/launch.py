@@ -138,11 +138,12 @@ def _stored_order(rank: int, element_rank: int, inset: int) -> list[int]:
 
 def _board_shape(plan: KernelPlan, symbols: Sequence[Any]) -> tuple[Any, ...]:
     geometry, tiling = plan.geometry, plan.tiling
-    tiles = lambda size, tile: tiles_covering(size.value(symbols), tile)
+    # A symbolic size can turn out to be 0, and the counter still needs its place.
+    tiles = lambda size, tile: jax.core.max_dim(1, tiles_covering(size.value(symbols), tile))
     words = lookback.messages_per_summary(plan.sweep.lift) * lookback.MESSAGE_BYTES // 4
     return (
-        jax.core.max_dim(1, tiles(geometry.rows, tiling.rows)),
-        jax.core.max_dim(1, tiles(geometry.columns, tiling.width)),
+        tiles(geometry.rows, tiling.rows),
+        tiles(geometry.columns, tiling.width),
         lookback.nodes_per_sequence(tiles(geometry.length, tiling.span), tiling.radix),
         tiling.rows * tiling.width * words,
     )

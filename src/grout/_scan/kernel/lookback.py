@@ -52,8 +52,9 @@ def messages_per_summary(summary: Sequence[Node]) -> int:
 
 
 def nodes_per_sequence(time_tiles: Any, radix: int) -> Any:
-    """Room for every level of the tree. The first sequence's spare node holds the counter."""
-    return time_tiles + time_tiles // (radix - 1) + 1
+    """Room for every level of the tree, and one node more. The first sequence's is the counter."""
+    leaves = time_tiles - 1  # Nothing waits for the last tile.
+    return leaves + leaves // (radix - 1) + 1
 
 
 def draw_ticket(block: ThreadBlock, board: Index) -> Int:
@@ -109,10 +110,12 @@ def look_back(
         parent = [x.value for x in (index // radix, start + size, size // radix)]
         return [*parent, is_last_child, has_prefix, *prefix]
 
-    with when(equal(block.group, 0)):
+    leaves = block.time_tiles - 1
+    is_awaited = time_tile < leaves
+    with when(all_of(is_awaited, equal(block.group, 0))):
         post(time_tile, total)
-    leaf = [as_value(x, 32) for x in (time_tile, 0, block.time_tiles)]
-    state = [*leaf, as_predicate(True), as_predicate(False), *total]
+    leaf = [as_value(x, 32) for x in (time_tile, 0, leaves)]
+    state = [*leaf, as_predicate(is_awaited), as_predicate(False), *total]
     return loop_while(lambda state: (Int(state[0]) > 0, state), climb, state)[5:]
 
 

@@ -53,11 +53,12 @@ def emit_kernel(plan: KernelPlan, arrays: Sequence[ir.Value], shared: ir.Value) 
 
     index = lambda value: Int(arith.index_cast(integer_type(32), value))
     thread = index(gpu.thread_id(gpu.Dimension.x))
+    block_index = index(gpu.block_id(gpu.Dimension.x))
     block = ThreadBlock(plan, symbols, operands, results, address(shared, 32), thread)
     if board is None:
-        schedules.walking(block, index(gpu.block_id(gpu.Dimension.x)), block_count(plan))
+        schedules.walking(block, block_index, block_count(plan))
     else:
-        schedules.looking_back(block, board, block_count(plan))
+        schedules.looking_back(block, board, block_index, block_count(plan))
 
 
 def array_count(plan: KernelPlan) -> int:

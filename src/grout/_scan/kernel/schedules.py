@@ -16,7 +16,6 @@ from grout._scan.kernel.builder import (
     Values,
     as_value,
     equal,
-    integer_type,
     loop,
     loop_while,
     select,
@@ -86,11 +85,11 @@ def _stage(time_tile: Index, stages: int) -> Index:
     return 0 if stages == 1 else Int(as_value(time_tile, 32)) % stages
 
 
-def looking_back(block: ThreadBlock, board: Index, blocks: int) -> None:
+def looking_back(block: ThreadBlock, board: Index, block_index: Index, blocks: int) -> None:
     """Each block takes single tiles, earliest first, until none is left."""
     tiling, tiles = block.plan.tiling, block.sequence_tiles * block.time_tiles
 
-    def scan_tile(ticket: Index) -> Values:
+    def scan_tile(ticket: Index) -> None:
         time_tile, sequence_tile = ticket // block.sequence_tiles, ticket % block.sequence_tiles
         corner = block.corner(sequence_tile, time_tile)
         load_tile(block, corner, 0)
@@ -109,13 +108,15 @@ def looking_back(block: ThreadBlock, board: Index, blocks: int) -> None:
         run.finish(_entering(run, carry, equal(time_tile, 0), groups_before))
         gpu.barrier()
         store_tile(block, corner, 0)
-        return []
 
-    def draw(_: Values) -> tuple[Any, Values]:
+    def take_tile(_: Values) -> Values:
         ticket = draw_ticket(block, board)
-        return ticket < tiles, [ticket.value]
+        scan_tile(ticket)
+        return [ticket + blocks < tiles]
 
     if tiles == blocks:
         scan_tile(draw_ticket(block, board))
     else:
-        loop_while(draw, lambda drawn: scan_tile(Int(drawn[0])), [], [integer_type(32)])
+        # Each block draws once, and all but the last `blocks` tickets lead to one more draw. So
+        # exactly as many are drawn as there are tiles, and no block waits for a blank.
+        loop_while(lambda more: (more[0], more), take_tile, [block_index < tiles])
