@@ -63,12 +63,13 @@ def both_ways(build):
     """The program and arguments that `build` gives, compiled with grout's `fast` flag and without.
 
     XLA remembers how it tuned a matrix product, so each is first compiled in its own process.
+    They take turns, since tuning uses every core and the GPU.
     """
     with concurrent.futures.ProcessPoolExecutor(1, _FRESH) as pool:
-        seconds = pool.submit(_seconds_under_grout, build)
-        stock = _after_warming_up(build)
-        grout.install(fast=True)
-        ours = dataclasses.replace(_after_warming_up(build), compile_seconds=seconds.result())
+        seconds = pool.submit(_seconds_under_grout, build).result()
+    stock = _after_warming_up(build)
+    grout.install(fast=True)
+    ours = dataclasses.replace(_after_warming_up(build), compile_seconds=seconds)
     grout.uninstall()
     return {"grout": ours, "stock": stock}
 

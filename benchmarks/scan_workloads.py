@@ -153,9 +153,12 @@ LARGER_MATRICES = {
     "mat8": Workload(matmul, stochastic, (2**20, 8, 8)),
     "mat12": Workload(matmul, stochastic, (2**18, 12, 12)),
     "mat64": Workload(matmul, stochastic, (2**13, 64, 64)),
+    "kalman8": Workload(kalman, kalman_elements, (2**16, 8)),
     "mat2_grad": Workload(matmul, stochastic, (2**24, 2, 2), is_gradient=True),
     "mat4_grad": Workload(matmul, stochastic, (2**22, 4, 4), is_gradient=True),
+    "mat6_grad": Workload(matmul, stochastic, (2**20, 6, 6), is_gradient=True),
     "mat7_grad": Workload(matmul, stochastic, (2**20, 7, 7), is_gradient=True),
+    "hmm4_grad": dataclasses.replace(MATRICES["hmm4_log"], is_gradient=True),
 }
 LENGTHS = {f"length_2^{k}": gated((2**k, 16)) for k in (8, 12, 16, 20, 24)}
 

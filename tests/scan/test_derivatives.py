@@ -9,7 +9,7 @@ from jax.test_util import check_grads
 
 import grout
 from grout._jax import absent_gpu
-from support.scan import CASES, affine, assert_close, gates, loop_scan, run_on, widened
+from support.scan import CASES, affine, assert_close, gates, log_matmul, loop_scan, run_on, widened
 
 pytestmark = [pytest.mark.usefixtures("stock"), pytest.mark.filterwarnings("error:Casting")]
 ON_GPU = pytest.param("kernel", marks=pytest.mark.gpu)
@@ -121,6 +121,58 @@ def test_ties_in_max_share_the_gradient_as_a_loop_does(path):
     x = np.array([1, 3, 3, 2, 3, 5, 5, 0], np.float32)
     program = lambda scan, x: jax.jacrev(lambda x: scan(jnp.maximum, x))(x)
     assert_close(run_on(path, program, x), in_float64(program, x))
+
+
+def max_plus(a, b):
+    return (a[..., :, :, None] + b[..., None, :, :]).max(-2)
+
+
+def log_matmul_of_leaves(p, q):
+    entry = lambda i, k: jnp.logaddexp(p[2 * i] + q[k], p[2 * i + 1] + q[2 + k])
+    return tuple(entry(i, k) for i in range(2) for k in range(2))
+
+
+@pytest.mark.parametrize(
+    ("fn", "states", "path"),
+    [(log_matmul, 2, "jit"), (log_matmul, 3, "symbolic"), (max_plus, 3, "jit")],
+)
+def test_the_gradient_of_a_long_log_likelihood_keeps_its_digits(fn, states, path):
+    """A loop in float32 is off by 3e-4 here, and picks other paths in max-plus."""
+    x = np.random.default_rng(6).uniform(-4, -1, (2**14, states, states)).astype(np.float32)
+    program = lambda scan, x: jax.grad(lambda x: scan(fn, x)[-1].sum())(x)
+    got, want = run_on(path, program, x), in_float64(program, x)
+    assert np.linalg.norm(got - np.asarray(want)) < 2e-5 * np.linalg.norm(want)
+
+
+def best_subarray(p, q):
+    """Its sum, and its best prefix, suffix and part."""
+    prefix, suffix = jnp.maximum(p[1], p[0] + q[1]), jnp.maximum(q[2], p[2] + q[0])
+    return p[0] + q[0], prefix, suffix, jnp.maximum(jnp.maximum(p[3], q[3]), p[2] + q[1])
+
+
+def rescaled_matmul(a, b):
+    return a @ b / (a @ b).max((-2, -1), keepdims=True)
+
+
+SCALARS, MATRICES = jax.ShapeDtypeStruct((99,), "f4"), jax.ShapeDtypeStruct((99, 3, 3), "f4")
+
+
+@pytest.mark.parametrize(
+    ("fn", "elems", "is_tree"),
+    [
+        (log_matmul_of_leaves, (SCALARS,) * 4, True),
+        (lambda a, b: log_matmul(a / 0.3, b / 0.3) * 0.3, MATRICES, True),
+        (lambda a, b: -max_plus(-a, -b), MATRICES, True),
+        (lambda a, b: jnp.minimum(a[..., None], b[..., None, :, :]).max(-2), MATRICES, False),
+        (rescaled_matmul, jax.ShapeDtypeStruct((99, 2, 2), "f4"), False),
+        (CASES["log"].fn, (SCALARS,) * 2, False),
+        (best_subarray, (SCALARS,) * 4, False),
+    ],
+)
+def test_only_totals_that_feed_one_another_leave_their_derivative_to_the_tree(fn, elems, is_tree):
+    plan = grout.scan_plan(fn, elems).platforms["cuda"]
+    assert plan.path == "kernel"
+    assert ("compares running totals" in plan.reason) == is_tree
 
 
 @pytest.mark.parametrize("size", [1, 9], ids=["fused", "on arrays"])

@@ -173,8 +173,8 @@ def test_more_than_two_to_the_31_elements(shape, axis):
 
 
 @pytest.mark.gpu
-def test_a_derivative_wider_than_any_element():
-    elems = stochastic(np.random.default_rng(0), (300,), 7)
+def test_the_derivative_of_the_largest_product_that_fuses():
+    elems = stochastic(np.random.default_rng(0), (300,), 6)
     pull_back = lambda scan, x: jax.vjp(lambda x: scan(jnp.matmul, x), x)[1](x)
     assert_close(
         run_on("kernel", pull_back, elems), jax.jit(pull_back, static_argnums=0)(loop_scan, elems)

@@ -16,14 +16,15 @@ from grout._scan.linear_sweep import linear_sweep
 from grout._scan.portable.tree import Leaves
 from grout._scan.recurrence import Recurrence
 from grout._scan.request import Request
+from grout._scan.running_totals import compares_running_totals
 from grout._scan.scalar import graph
 from grout._scan.scalar.node import is_inexact
 from grout._scan.task import is_static
 
 # XLA takes longer to compile a larger scalar program than the combine's own array operations.
 MAX_PORTABLE_OPERATIONS = 700
-# A derivative's summary is a vector and a matrix. That of an 8 by 8 product has this many scalars.
-MAX_DERIVATIVE_SCALARS = 128
+# A derivative's summary is a vector and a matrix. A wider one spills, and is slower than the tree.
+MAX_DERIVATIVE_SCALARS = 80
 # The derivative of a carry this small always fits: it has a vector and a square matrix.
 _ALWAYS_NARROW = 4
 # JAX's functions that have a derivative of their own, made of operations that always unroll.
@@ -108,6 +109,8 @@ def _always_differentiates(recurrence: Recurrence) -> bool:
     """If so it needs no wrapper, which would hide its broadcast operands and unused results."""
     if sum(is_inexact(x.dtype) for x in recurrence.carry) > _ALWAYS_NARROW:
         return False
+    if compares_running_totals(recurrence):
+        return False
     nodes = graph.ordered(recurrence.step.nodes)
     return all(node.detail[0].name in _PLAIN_RULES for node in nodes if node.op == "custom")
 
@@ -115,6 +118,8 @@ def _always_differentiates(recurrence: Recurrence) -> bool:
 def why_derivative_is_unfused(reading: Reading, method: str, target: Target) -> str | None:
     for group in reading.groups:
         recurrence = group.recurrence
+        if method != "kernel" and compares_running_totals(recurrence):
+            return "the combine compares running totals, for which a tree is more accurate"
         try:
             moving = [is_inexact(operand.dtype) for operand in recurrence.operands]
             tangent = differentiation.linearize(recurrence, moving).tangent.without_derivatives()

@@ -17,9 +17,6 @@ from grout._scan.request import Request
 from grout._scan.shards import Line
 from grout._scan.task import is_static, padded
 
-# A loop costs a launch each step, and a larger combine costs more to compile again.
-_FEW_EQUATIONS = 12
-
 _Scan = Callable[[Leaves], Leaves]
 
 
@@ -34,11 +31,10 @@ def in_jax_order(request: Request) -> Leaves:
 def on_whole_elements(request: Request, combine: Combine, consts: Sequence[Any]) -> Leaves:
     axis, reverse, single = request.axis, request.reverse, combine.on_elements(consts)
     several = jax.vmap(single, axis, axis)
-    is_small = len(jax_internals.open_jaxpr(combine.closed)[0].eqns) <= _FEW_EQUATIONS
 
     def scan(leaves: Leaves) -> Leaves:
         if is_static(leaves[0].shape[axis]):
-            return short_tree_scan(several, leaves, axis, reverse, unroll=is_small)
+            return short_tree_scan(several, leaves, axis, reverse)
         return any_length_scan(single, leaves, axis, reverse)
 
     return _across_devices(request, several, scan)

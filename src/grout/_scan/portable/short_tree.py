@@ -15,9 +15,7 @@ from grout._scan.portable.tree import Combine, Leaves, tree_scan
 DOUBLING_SHARE = 1 / 16
 
 
-def short_tree_scan(
-    combine: Combine, leaves: Leaves, axis: int, reverse: bool, *, unroll: bool
-) -> Leaves:
+def short_tree_scan(combine: Combine, leaves: Leaves, axis: int, reverse: bool) -> Leaves:
     budget = DOUBLING_SHARE * leaves[0].shape[axis]
 
     def by_doubling(totals: Leaves) -> Leaves | None:
@@ -32,6 +30,7 @@ def short_tree_scan(
             has_partner = lax.iota(jnp.int32, length) >= distance
             return pick(lax.expand_dims(has_partner, range(axis)), joined, own), None
 
-        return lax.scan(step, list(totals), 1 << lax.iota(jnp.int32, steps), unroll=unroll)[0]
+        # Rolled, its derivative launches more kernels than the tree's, and is slower.
+        return lax.scan(step, list(totals), 1 << lax.iota(jnp.int32, steps), unroll=True)[0]
 
     return tree_scan(combine, leaves, axis, reverse, by_doubling)
