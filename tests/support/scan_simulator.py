@@ -214,6 +214,11 @@ class ThreadBlock:
         elif text.startswith(("div", "sqrt")):
             function = np.divide if text.startswith("div") else np.sqrt
             return [function(*(x.view(np.float32) for x in args)).view(np.int32)]
+        elif text.startswith("cvt.rna.tf32"):
+            return [(args[0] + 0x1000) & -0x2000]
+        elif text.startswith("mma.sync.aligned.m16n8k8.row.col.f32.tf32"):
+            assert mask.all(), "only some threads reach a product"
+            return tensor_core_product(np.stack(args).view(np.float32))
         elif text.startswith("mov"):
             return [args[0]]
         elif "prefetch" in text:
@@ -258,11 +263,21 @@ class ThreadBlock:
     def write(self, address, data, mask):
         if mask.any():
             memory, at = self.memory(address, data.shape[1], mask)
-            assert len(set(at[:, 0].tolist())) == len(at), "two threads write one place"
+            is_alone = len(set(at[:, 0].tolist())) == len(at)
+            assert is_alone or memory is self.shared, "two threads write one place"
             if memory is self.shared:
                 assert self.is_own(self.reader, at, mask), "a read is not fenced by a barrier"
                 self.writer[at] = self.threads[mask, None]
             memory[at] = data[mask]
+            assert is_alone or (memory[at] == data[mask]).all(), "two threads write different values"
+
+
+def tensor_core_product(registers):
+    """A register of lane 4 r + c is in row r and column c of a block, as the PTX ISA draws it."""
+    blocks = registers.reshape(len(registers), -1, 8, 4).astype(float)
+    a, b = np.block([[blocks[0], blocks[2]], [blocks[1], blocks[3]]]), np.block(list(blocks[4:6]))
+    product = (a @ b.mT).reshape(-1, 2, 8, 4, 2).transpose(1, 4, 0, 2, 3).reshape(4, -1)
+    return list((product + registers[6:]).astype(np.float32).view(np.int32))
 
 
 def places(address, size, mask):

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero
 
-from grout._api import on_arrays
+from grout._api import on_arrays, wide
 from grout._api.loops import call_with_own_loops
 from grout._api.lowering import request_for
 from grout._api.on_arrays import Bracketing
@@ -24,6 +24,7 @@ from grout._loops.rolled_tree import rolled_tree_scan
 from grout._loops.serial_tree import serial_tree_scan
 from grout._loops.task import is_static
 from grout._loops.tree import Combine, Leaves
+from grout._loops.wide_scan import replaced
 from grout._report import record
 
 
@@ -67,18 +68,23 @@ def scan(call: ScanCall, route: Fused) -> Leaves:
     anywhere = functools.partial(fused, rare=functools.partial(outside_domain, None))
 
     def jvp(primals: Sequence[Any], tangents: Sequence[Any]) -> tuple[Leaves, Leaves]:
-        slots = [k for k, tangent in enumerate(tangents) if not isinstance(tangent, SymbolicZero)]
+        slots = tuple(k for k, x in enumerate(tangents) if not isinstance(x, SymbolicZero))
         reason = route.why_derivative_is_unfused()
         if reason and call.method == "kernel":
             raise kernel_refusal(reason)
         # A tangent leads out of the domain, where the bracketing shows.
         if not reason and route.restriction and set(route.restriction.leaves).intersection(slots):
             reason = "it moves a leaf that must keep to a domain"
-        on_tree = functools.partial(tree, f"the derivative does not fuse: {reason}")
 
         def of_moving(*moving: jax.Array) -> Leaves:
-            args = dict(enumerate(primals)) | dict(zip(slots, moving, strict=True))
-            return (on_tree if reason else anywhere)(*args.values())
+            args = replaced(primals, slots, moving)
+            if not reason:
+                return anywhere(*args)
+            why = f"the derivative does not fit a thread: {reason}"
+            if route.is_wide and wide.suits(call, route.traced):
+                inner, consts = given(args, route.traced.consts)
+                return wide.scan(inner, route.traced, consts, why)
+            return tree(why, *args)
 
         return jax.jvp(of_moving, [primals[k] for k in slots], [tangents[k] for k in slots])
 

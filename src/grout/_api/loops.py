@@ -3,8 +3,8 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import jax
 import jax.numpy as jnp
@@ -18,6 +18,7 @@ from grout._ir.declined import Declined
 from grout._jax import jaxprs
 from grout._jax.lowering import Replacement, Target, as_candidate
 from grout._jax.marked_call import MarkedCall
+from grout._loops.array_steps import ArraySteps, array_steps
 from grout._loops.control_flow import Step, read_step
 from grout._loops.from_control_flow import serial_loops
 from grout._loops.residuals import with_rows_recomputed
@@ -26,13 +27,21 @@ from grout._loops.task import is_static
 from grout._report import record
 from grout._rewrite.programs import map_equations
 
+if TYPE_CHECKING:
+    from grout._backends.gpu.groups.plan import GroupPlan
+
 # XLA's own loop is as fast when it has very few steps, or has few and is unrolled.
 _MIN_LENGTH, _MAX_UNROLLED_LENGTH = 5, 32
 # A thread does about this many operations in the time that XLA takes to launch a kernel.
 _OPERATIONS_PER_LAUNCH = 1000
 # A card moves about this many bytes in that time.
 _BYTES_PER_LAUNCH = 2**24
+_BYTES_PER_NANOSECOND = 3000
 _MAX_OPERATIONS = 24_000
+# A product whose three sizes are all above these is left to XLA.
+_LARGE_PRODUCT, _LARGE_PRODUCT_FOR_GROUPS = 16, 128
+# A group is tried in place of a thread whose step is this slow, if each multiprocessor has few.
+_SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 1000, 128
 _LAUNCHED_ALONE = ("dot_general", "lu", "cholesky", "triangular_solve", "qr", "sort", "while_end")
 
 
@@ -44,36 +53,116 @@ class CompiledLoop:
 
     def replacement(self, target: Target) -> Replacement:
         fused = (op.name for op in self.step.program.ops)
-        path = "cpu" if is_for_cpu(request_for(target)) else "kernel"
-        record.loop_compiled(path, (x.frame for x in self.loops), fused, self.step.beforehand)
+        is_cpu, frames = is_for_cpu(request_for(target)), (x.frame for x in self.loops)
+        path, place = ("cpu", "a lane of a vector") if is_cpu else ("kernel", "a thread")
+        record.loop_compiled(path, frames, fused, self.step.beforehand, place)
         return Replacement(functools.partial(self._run, target), self.step.beforehand)
 
     def _run(self, target: Target, *args: jax.Array) -> list[jax.Array]:
-        found = {k: args[index] for k, index in self.step.unchanged.items()}
-        avals = [var.aval for var in self.eqn.outvars]
+        found: dict[int, jax.Array] = {}
         with jax.enable_x64(True):  # Keys, positions and sums may need 64 bits.
             for serial in self.loops:
                 operands = serial.operands(args)
                 arrays = run_serial_loop(request_for(target), serial.loop, operands, serial.frame)
-                found |= {
-                    k: keys.unpacked(x, avals[k].dtype) for k, x in serial.results(arrays).items()
-                }
-        return [
-            found[k] if k in found else jnp.zeros(x.shape, x.dtype) for k, x in enumerate(avals)
-        ]
+                found |= serial.results(arrays)
+            return _all_results(self.eqn, self.step, args, found)
 
 
-def decide(eqn: Any, target: Target) -> CompiledLoop | str:
+@dataclasses.dataclass(frozen=True)
+class GroupedLoop:
+    """A loop that has a group of threads for each sequence."""
+
+    eqn: Any
+    step: Step
+    steps: ArraySteps
+    plan: "GroupPlan"
+
+    def replacement(self, target: Target) -> Replacement:
+        loop = self.steps.loop
+        frames, fused = [(loop.steps, loop.sequences)], (op.name for op in loop.program.ops)
+        record.loop_compiled("kernel", frames, fused, self.step.beforehand, str(self.plan))
+        return Replacement(functools.partial(self._run, target), self.step.beforehand)
+
+    def _run(self, target: Target, *args: jax.Array) -> list[jax.Array]:
+        from grout._backends.gpu.groups import launch  # It imports Mosaic, which takes a while.
+
+        with jax.enable_x64(True):
+            operands = self.steps.operands(args)
+            arrays = launch.run(self.plan, operands, [()], is_for_export=target.is_for_export)
+            return _all_results(self.eqn, self.step, args, self.steps.results(args, arrays))
+
+
+def _all_results(
+    eqn: Any, step: Step, args: Sequence[jax.Array], computed: Mapping[int, jax.Array]
+) -> list[jax.Array]:
+    def result(k: int, aval: Any) -> jax.Array:
+        if k in step.unchanged:
+            return args[step.unchanged[k]]
+        is_empty = k not in computed
+        return (
+            jnp.zeros(aval.shape, aval.dtype)
+            if is_empty
+            else keys.unpacked(computed[k], aval.dtype)
+        )
+
+    return [result(k, var.aval) for k, var in enumerate(eqn.outvars)]
+
+
+Decision = CompiledLoop | GroupedLoop | str
+
+
+def decide(eqn: Any, target: Target) -> Decision:
     """Returns how the equation runs as kernels, or the reason that it stays XLA's."""
     return why_no_kernel(request_for(target)) or read(eqn, target)
 
 
-def read(eqn: Any, target: Target) -> CompiledLoop | str:
+def read(eqn: Any, target: Target) -> Decision:
     """Returns what `decide` does for a target that can run a kernel."""
     if reason := _why_not_worth_reading(eqn):
         return reason
+    alone = _for_threads(eqn, target)
+    if is_for_cpu(request_for(target)) or target.devices > 1 or eqn.primitive.name != "scan":
+        return alone
+    if isinstance(alone, str):
+        grouped = _for_groups(eqn)
+        return grouped if not isinstance(grouped, str) or grouped.startswith("a group") else alone
+    nanoseconds = sum(map(_nanoseconds_alone, alone.loops))
+    grouped = _for_groups(eqn) if nanoseconds > _SLOW_STEP_NANOSECONDS else ""
+    is_faster = not isinstance(grouped, str) and 2 * grouped.plan.nanoseconds < nanoseconds
+    return grouped if is_faster else alone
+
+
+def _nanoseconds_alone(serial: SerialLoop) -> float:
+    """Returns the time of a step, unless the sequences are enough to keep the card busy."""
+    gpu, sequences = card.current(), math.prod(serial.frame[1:])
+    is_few = is_static(sequences) and sequences < _FEW_SEQUENCES * gpu.multiprocessors
+    return card.lone_operations(serial.loop.step.nodes, gpu) * is_few
+
+
+def _for_groups(eqn: Any) -> GroupedLoop | str:
+    from grout._backends.gpu.groups.plan import Demand, plan_groups  # It imports Mosaic.
+
+    gpu = card.current()
     try:
-        step = read_step(eqn)
+        step = read_step(eqn, _LARGE_PRODUCT_FOR_GROUPS)
+        steps = array_steps(step, eqn.params["length"], eqn.params["reverse"])
+        rows = (*step.sequences, *step.stacked.values(), *(x.old for x in step.carried * 2))
+        moved = sum(math.prod(x.shape) * x.dtype.itemsize for x in rows) / gpu.bandwidth
+        limit = _launches(step) * _OPERATIONS_PER_LAUNCH * 2 + moved / _BYTES_PER_NANOSECOND
+        plan = plan_groups(steps.loop, Demand(limit=limit), gpu)
+    except Declined as declined:
+        return str(declined)
+    return GroupedLoop(eqn, step, steps, plan)
+
+
+def _launches(step: Step) -> int:
+    """Returns about how many kernels XLA launches for a step."""
+    return 3 + sum(op.name in _LAUNCHED_ALONE or "reduce" in op.name for op in step.program.ops)
+
+
+def _for_threads(eqn: Any, target: Target) -> CompiledLoop | str:
+    try:
+        step = read_step(eqn, _LARGE_PRODUCT)
         loops = serial_loops(step, eqn.params.get("length", 1), eqn.params.get("reverse", False))
         loops = [dataclasses.replace(x, loop=legal_loop(x.loop)) for x in loops]
     except Declined as declined:
@@ -87,8 +176,7 @@ def read(eqn: Any, target: Target) -> CompiledLoop | str:
         operations = sum(subloops.size(x.loop.step.nodes) for x in loops)
     else:
         operations = sum(card.lone_operations(x.loop.step.nodes, card.current()) for x in loops)
-    launches = 3 + sum(op.name in _LAUNCHED_ALONE or "reduce" in op.name for op in step.program.ops)
-    if operations > min(launches * _OPERATIONS_PER_LAUNCH, _MAX_OPERATIONS):
+    if operations > min(_launches(step) * _OPERATIONS_PER_LAUNCH, _MAX_OPERATIONS):
         return f"a step has {operations} operations, which XLA spreads over more threads"
     return next(filter(None, map(_why_copies_cost_more, loops)), CompiledLoop(eqn, step, loops))
 

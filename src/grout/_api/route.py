@@ -15,7 +15,7 @@ from grout._backends.gpu import card
 from grout._backends.plan import kernel_refusal
 from grout._ir import graph
 from grout._ir.combine import ScalarCombine, TracedCombine, read_combine, trace_combine
-from grout._ir.declined import Declined
+from grout._ir.declined import Declined, TooWide
 from grout._ir.node import is_inexact
 from grout._jax.lowering import Target
 from grout._loops import differentiation
@@ -26,6 +26,7 @@ from grout._loops.loop import Loop
 from grout._loops.parallel_form import ParallelForm
 from grout._loops.precision import form_of, has_rounded_factors
 from grout._loops.running_totals import compares_running_totals
+from grout._loops.sweeps import MIN_ELEMENT_BYTES
 from grout._loops.task import is_static
 
 # XLA takes longer to compile a larger scalar graph than the combine's own array operations.
@@ -50,6 +51,8 @@ class OnArrays:
     """None if the combine must be called on the very slices that JAX's scan would give it."""
     is_refuted: bool = False
     """Whether the combine was found not to be associative."""
+    is_wide: bool = False
+    """Whether a group of threads may run it."""
 
     @property
     def path(self) -> str:
@@ -70,6 +73,10 @@ class Fused:
     @property
     def needs_kernel(self) -> bool:
         return self.combine.operations > MAX_PORTABLE_OPERATIONS and self.method != "kernel"
+
+    @property
+    def is_wide(self) -> bool:
+        return _is_wide(self.combine)
 
     def why_not_on(self, target: Target) -> str | None:
         """Returns why the combine stays on arrays on this target, if it does."""
@@ -109,15 +116,19 @@ def find_route(call: ScanCall) -> OnArrays | Fused:
                 f"{declined}. Write the combine so that it treats each position alike, with no "
                 "side effects (`jax.vmap` of a function of two elements does), or fix the length."
             ) from declined
-        return OnArrays(str(declined), traced)
+        return OnArrays(str(declined), traced, is_wide=isinstance(declined, TooWide))
     # Two elements have one bracketing. A method or an axis name is the user's word for the rest.
     is_trusted = call.length == 2 or call.method != "auto" or call.axis_name is not None
     try:
         restriction = None if is_trusted else restriction_of(combine)
     except Declined as declined:
-        return OnArrays(str(declined), traced, is_refuted=True)
+        return OnArrays(str(declined), traced, is_refuted=True, is_wide=_is_wide(combine))
     loops = loops_of(combine, call.length, call.reverse)
     return Fused(traced, combine, loops, call.method, restriction)
+
+
+def _is_wide(combine: ScalarCombine) -> bool:
+    return sum(x.dtype.itemsize for x in sum(combine.results, ())) >= MIN_ELEMENT_BYTES
 
 
 def _is_simple(loop: Loop) -> bool:

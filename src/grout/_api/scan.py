@@ -5,7 +5,7 @@ from typing import Literal, TypeVar
 
 import jax
 
-from grout._api import fused, on_arrays
+from grout._api import fused, on_arrays, wide
 from grout._api.route import Fused, OnArrays, find_route
 from grout._api.scan_call import ScanCall
 from grout._jax.scan import is_in_pallas_kernel
@@ -64,6 +64,8 @@ def scan_leaves(call: ScanCall) -> Leaves:
         return on_arrays.shard_by_shard(call, scan_leaves)
     if isinstance(route, Fused):
         return fused.scan(call, route)
+    if route.is_wide and route.traced and wide.suits(call, route.traced):
+        return wide.scan(call, route.traced, route.traced.consts, route.reason)
     with record.scan_on_arrays(route.path, route.reason, call.leaves, call.axis):
         if route.traced is None or is_static(call.length):
             return on_arrays.in_jax_order(call)

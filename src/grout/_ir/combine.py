@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from grout._ir import graph
-from grout._ir.declined import Declined
+from grout._ir.declined import Declined, TooWide
 from grout._ir.flatten import flatten
 from grout._ir.graph import Nodes
 from grout._ir.program import Op, Program, Value
@@ -33,6 +33,11 @@ class TracedCombine:
     @property
     def consts(self) -> list[Any]:
         return list(jaxprs.open_jaxpr(self.closed)[1])
+
+    @property
+    def arrays(self) -> tuple[int, ...]:
+        """Returns which of the constants are JAX's arrays or tracers, and so are not known."""
+        return tuple(k for k, x in enumerate(self.consts) if isinstance(x, jax.Array))
 
     def on_elements(self, consts: Sequence[Any]) -> Callable[[Leaves, Leaves], Leaves]:
         """Returns the combine as a function of leaves without their scan axis."""
@@ -94,8 +99,13 @@ class ScalarCombine:
         return graph.size(graph.without_derivatives(sum(self.results, ())))
 
 
-def read_combine(traced: TracedCombine, *, aligns_leaves: bool = False) -> ScalarCombine:
-    """Raises `Declined` if the combine does not unroll, or is too large.
+def read_combine(
+    traced: TracedCombine,
+    *,
+    aligns_leaves: bool = False,
+    limits: tuple[int, int] = (MAX_ELEMENT_SCALARS, MAX_OPERATIONS),
+) -> ScalarCombine:
+    """Raises `Declined` if the combine does not unroll, or `TooWide` if it is too large.
 
     With `aligns_leaves`, the leaves share a batch axis wherever they have one in the same place.
     """
@@ -109,10 +119,10 @@ def read_combine(traced: TracedCombine, *, aligns_leaves: bool = False) -> Scala
         ("the combine", group, DimLabels([range(value.ndim) for value in group]))
         for group in ([sum(leaves, ())] if aligns_leaves else leaves)
     ]
-    body = read_body(program, batch_axes_of(program, alike), MAX_ELEMENT_SCALARS)
+    body = read_body(program, batch_axes_of(program, alike), limits[0])
     combine = ScalarCombine(program, body, earlier, later, traced.axis)
-    if (size := combine.operations) > MAX_OPERATIONS:
-        raise Declined(f"the combine unrolls into {size} operations, and {MAX_OPERATIONS} fuse")
+    if (size := combine.operations) > limits[1]:
+        raise TooWide(f"the combine unrolls into {size} operations, and {limits[1]} fit a thread")
     return combine
 
 

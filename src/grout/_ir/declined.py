@@ -3,3 +3,7 @@
 
 class Declined(NotImplementedError):
     """The message is the reason, worded to follow "because"."""
+
+
+class TooWide(Declined):
+    """It is too much for one thread, but a group of threads may take it."""

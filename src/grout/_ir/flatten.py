@@ -40,14 +40,7 @@ class Inliner:
         self.constants: dict[Value, Any] = {}
 
     def program(self, inputs: list[Value], outputs: list[Value]) -> Program:
-        """Returns the operations and the constants that the outputs need."""
-        live, kept = set(outputs), []
-        for op in reversed(self.ops):
-            if live.intersection(op.outputs):
-                live.update(op.inputs)
-                kept.append(op)
-        constants = {value: held for value, held in self.constants.items() if value in live}
-        return Program(inputs, outputs, kept[::-1], constants)
+        return Program(inputs, outputs, self.ops, self.constants).pruned(inputs, outputs)
 
     def check_size(self, closed: Any) -> None:
         if (count := self.size(closed)) > MAX_EQUATIONS:

@@ -42,3 +42,13 @@ class Program:
     ops: list[Op] = dataclasses.field(default_factory=list)
     constants: dict[Value, Any] = dataclasses.field(default_factory=dict)
     """Literals, and the arrays and tracers that the body closes over."""
+
+    def pruned(self, inputs: list[Value], outputs: list[Value]) -> "Program":
+        """Returns the operations and the constants that these outputs need."""
+        live, kept = set(outputs), []
+        for op in reversed(self.ops):
+            if live.intersection(op.outputs):
+                live.update(op.inputs)
+                kept.append(op)
+        constants = {value: held for value, held in self.constants.items() if value in live}
+        return Program(inputs, outputs, kept[::-1], constants)

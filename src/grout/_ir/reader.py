@@ -12,7 +12,7 @@ import numpy as np
 
 from grout._ir import graph, linear
 from grout._ir.batch_axes import BatchAxes, find_batch_axes
-from grout._ir.declined import Declined
+from grout._ir.declined import Declined, TooWide
 from grout._ir.flatten import flatten
 from grout._ir.graph import Nodes
 from grout._ir.linear import Linear
@@ -60,7 +60,7 @@ def read_body(
     captured = {value: held for value, held in program.constants.items() if value not in arrays}
     for values, noun in ((program.outputs, "an element"), (captured, "what is closed over")):
         if max_scalars < math.inf and (scalars := _scalars(batch, values)) > max_scalars:
-            raise Declined(f"{noun} has {scalars} scalars, and {max_scalars} fuse")
+            raise TooWide(f"{noun} has {scalars} scalars, and {max_scalars} fit a thread")
     variables: dict[Value, Any] = {}
     names = itertools.count()
     for value in (*program.inputs, *captured):
@@ -122,7 +122,7 @@ def _unroll(
         if not (indexed and isinstance(args[0], Table) and site.shape == args[0].shape):
             total += (size := max(_scalars(batch, [value]) for value in op.outputs))
             if size > MAX_VALUE_SCALARS or total > MAX_PROGRAM_SCALARS:
-                raise Declined(f"the function's `{op.name}` would unroll into {size} more scalars")
+                raise TooWide(f"the function's `{op.name}` would unroll into {size} more scalars")
         results = UNROLLINGS[op.name].values(site)
         for value, x in zip(
             op.outputs, results if type(results) is list else [results], strict=True

@@ -93,6 +93,12 @@ def without_dead_code(jaxpr: Any) -> Any:
     return partial_eval.dce_jaxpr(jaxpr, [True] * len(jaxpr.outvars), instantiate=True)[0]
 
 
+def used_inputs(closed: Any, output: int) -> list[bool]:
+    jaxpr = partial_eval.convert_constvars_jaxpr(open_jaxpr(closed)[0])
+    used = partial_eval.dce_jaxpr(jaxpr, [k == output for k in range(len(jaxpr.outvars))])[1]
+    return used[len(used) - len(closed.in_avals) :]
+
+
 def call_equation(function: Callable[..., Any], operands: Sequence[Any], like: Any) -> Any:
     """Returns an equation with the results of `like`, which calls `function` on these atoms."""
     avals = [[atom.aval for atom in atoms] for atoms in operands]

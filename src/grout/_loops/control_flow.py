@@ -15,8 +15,6 @@ from grout._jax import jaxprs
 
 # A kernel does these for nothing, where XLA would have to store their results.
 _MOVES = ("broadcast_in_dim", "reshape", "squeeze", "transpose", "convert_element_type", "pvary")
-# A product whose three sizes are all above this belongs on tensor cores.
-_LARGE_PRODUCT = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -56,9 +54,9 @@ class Step:
     """A jaxpr from the equation's operands to the further arguments."""
 
 
-def read_step(eqn: Any) -> Step:
-    """Raises `Declined` if the body cannot be inlined."""
-    reader, operands = _Reader(eqn), list(range(len(eqn.invars)))
+def read_step(eqn: Any, large_product: int) -> Step:
+    """Raises `Declined` if the body cannot be inlined, or has a product of three larger sizes."""
+    reader, operands = _Reader(eqn, large_product), list(range(len(eqn.invars)))
     if eqn.primitive.name == "scan":
         body, (first, count) = eqn.params["jaxpr"], jaxprs.loop_operand_counts(eqn)
         own = operands
@@ -100,8 +98,8 @@ class _Reader:
     Those are left to XLA, before the loop. They may be ones that a kernel cannot do.
     """
 
-    def __init__(self, eqn: Any) -> None:
-        self.eqn, self.inliner = eqn, LoopInliner()
+    def __init__(self, eqn: Any, large_product: int) -> None:
+        self.eqn, self.inliner, self.large_product = eqn, LoopInliner(), large_product
         self.moving: dict[int, Value] = {}
         self.fixed: dict[Value, Argument] = {}
         self.outer = [Var(atom.aval) for atom in eqn.invars]
@@ -117,7 +115,7 @@ class _Reader:
         rename = lambda atom: names.get(atom, atom) if _is_variable(atom) else atom
         self.equations += [x.replace(invars=list(map(rename, x.invars))) for x in invariant]
         rest = [x for x in jaxpr.eqns if not costly.intersection(x.outvars)]
-        _check_products(rest)
+        _check_products(rest, self.large_product)
         self.inliner.check_size(closed)
         read = filter(_is_variable, [*(atom for x in rest for atom in x.invars), *jaxpr.outvars])
         results = [var for var in dict.fromkeys(read) if var in costly]
@@ -147,7 +145,7 @@ def _is_variable(atom: Any) -> bool:
     return not isinstance(atom, Literal)
 
 
-def _check_products(eqns: Sequence[Any]) -> None:
+def _check_products(eqns: Sequence[Any], large: int) -> None:
     """Declines a model's training loop before any time is spent on inlining it."""
     for eqn in eqns:
         if eqn.primitive.name == "dot_general":
@@ -156,11 +154,11 @@ def _check_products(eqns: Sequence[Any]) -> None:
             terms = math.prod(lhs[d] for d in summed)
             shared = terms * math.prod(lhs[d] for d in batch[0])
             sizes = [terms, *(math.prod(shape) // (shared or 1) for shape in (lhs, rhs))]
-            if all(tables.exceeds([size], _LARGE_PRODUCT) for size in sizes):
+            if all(tables.exceeds([size], large) for size in sizes):
                 raise Declined(f"it multiplies matrices of shapes {lhs} and {rhs}")
         elif eqn.primitive.name in ("jit", "custom_vjp_call", "custom_jvp_call", "remat2", "scan"):
             for inner in jaxprs_in_params(eqn.params):
-                _check_products(inner.eqns)
+                _check_products(inner.eqns, large)
 
 
 def _invariant_equations(

@@ -40,7 +40,7 @@ _SHORT_AXIS = 16
 def serial_loops(step: Step, length: Any, reverse: bool) -> list[SerialLoop]:
     """Returns a loop for each independent batch. Empty results are left out. Raises `Declined`."""
     reasons = []
-    for deferred in _readings(step):
+    for deferred in readings(step):
         try:
             return _Builder(step, deferred, length).loops(reverse)
         except Declined as declined:
@@ -48,20 +48,22 @@ def serial_loops(step: Step, length: Any, reverse: bool) -> list[SerialLoop]:
     raise reasons[0]
 
 
-def _readings(step: Step) -> Iterator[Deferred]:
+def readings(step: Step, longest_unrolled: float = _SHORT_AXIS) -> Iterator[Deferred]:
     """Yields the ways to divide the step between threads, the best first."""
     updates = {x.old: x.new for x in step.carried}
     rows, test = list(step.stacked.values()), [step.test] if step.test else []
     # Storing each sequence's share of a row takes memory, so that is tried last.
     for whole in [test + rows, test][: 1 + bool(rows)]:
         first = deferred = defer_sums(step.program, relations := _relations(step), updates, whole)
-        while stray := _stray_axes(deferred.batch, list(updates), rows):
+        while stray := stray_axes(deferred.batch, list(updates), rows, longest_unrolled):
             relations += map(unrolling, stray)
             deferred = defer_sums(step.program, relations, updates, whole)
         yield from [deferred, first][: 1 + (deferred is not first)]
 
 
-def _stray_axes(batch: BatchAxes, carry: Sequence[Value], rows: Sequence[Value]) -> set[Hashable]:
+def stray_axes(
+    batch: BatchAxes, carry: Sequence[Value], rows: Sequence[Value], longest: float
+) -> set[Hashable]:
     """Returns the short batch axes that the widest state lacks. Threads would repeat its work."""
     count = lambda value: math.prod(n if is_static(n) else 2**30 for n in batch.batch_sizes[value])
     state = [value for value in carry if any(batch.axes[value])] or rows
@@ -69,9 +71,7 @@ def _stray_axes(batch: BatchAxes, carry: Sequence[Value], rows: Sequence[Value])
     pairs = (
         pair for x in batch.axes for pair in zip(batch.axes[x], batch.batch_sizes[x], strict=True)
     )
-    return {
-        axis for axis, n in pairs if axis and axis not in own and is_static(n) and n <= _SHORT_AXIS
-    }
+    return {axis for axis, n in pairs if axis and axis not in own and is_static(n) and n <= longest}
 
 
 def _relations(step: Step) -> list[Relation]:
@@ -82,12 +82,37 @@ def _relations(step: Step) -> list[Relation]:
     return [("the loop", values, DimLabels([*[range(rank)] * len(test), *labels, *labels]))]
 
 
+def stacked_array(
+    value: Value, batch: BatchAxes, rows: Any = None, shares: Sequence[Hashable] = ()
+) -> Array:
+    """Returns the value's array, with leading axes for any `rows` and for the `shares`."""
+    size = lambda axis: next(
+        batch.batch_sizes[x][axes.index(axis)] for x, axes in batch.axes.items() if axis in axes
+    )
+    leading = [(SCAN_AXIS, rows)] * (rows is not None) + [(axis, size(axis)) for axis in shares]
+    return Array((*(n for _, n in leading), *value.shape), leading + pieces_of(value, batch))
+
+
+def output_of(index: int, value: Value, deferred: Deferred, rows: Any = None) -> Output:
+    pending, is_stacked = (
+        in_order(deferred.pending.get(value, ()), deferred.batch),
+        rows is not None,
+    )
+    shares = [axis for axis in pending if not isinstance(axis, MeshAxis)]
+    array = stacked_array(value, deferred.batch, rows, shares)
+    size = math.prod(array.shape) * value.dtype.itemsize
+    if shares and (is_stacked or is_static(size)) and tables.exceeds([size], MAX_SHARES_BYTES):
+        raise Declined("its sequences are summed at every step")
+    summed = tuple(range(is_stacked, is_stacked + len(shares)))
+    return Output(index, array, summed, tuple(x.name for x in pending if isinstance(x, MeshAxis)))
+
+
 class _Builder:
     """Reads the step as a scalar graph, and collects the loop's operands, carry and results."""
 
     def __init__(self, step: Step, deferred: Deferred, length: Any) -> None:
         self.step, self.length, self.pending = step, length, deferred.pending
-        self.batch: BatchAxes = deferred.batch
+        self.deferred, self.batch = deferred, deferred.batch
         self.sizes = {
             axis: size
             for value, axes in self.batch.axes.items()
@@ -114,29 +139,17 @@ class _Builder:
             limit = _MAX_SELECTED_CONSTANT if value in self.indexed else tables.MAX_UNROLLED_SCALARS
         return tables.exceeds(self.batch.element(value), limit)
 
-    def _array(self, value: Value, *, is_stacked: bool, shares: Sequence[Hashable] = ()) -> Array:
-        leading = [(SCAN_AXIS, self.length)] * is_stacked + [(a, self.sizes[a]) for a in shares]
-        return Array(
-            (*(n for _, n in leading), *value.shape), leading + pieces_of(value, self.batch)
-        )
-
     def _read(self, value: Value, variables: Any, source: Any) -> None:
         is_table = isinstance(variables, Table)
         scalars = (variables.source,) if is_table else tuple(variables.flat)
-        array = self._array(value, is_stacked=value in self.step.sequences)
+        array = stacked_array(
+            value, self.batch, self.length if value in self.step.sequences else None
+        )
         self.operands[Operand(scalars, is_table=is_table)] = Input(source, array)
 
     def _write(self, index: int, value: Value, nodes: Nodes, **kind: Any) -> None:
-        pending, is_stacked = in_order(self.pending.get(value, ()), self.batch), not kind
-        shares = [axis for axis in pending if not isinstance(axis, MeshAxis)]
-        array = self._array(value, is_stacked=is_stacked, shares=shares)
-        size = math.prod(array.shape) * value.dtype.itemsize
-        if shares and (is_stacked or is_static(size)) and tables.exceeds([size], MAX_SHARES_BYTES):
-            raise Declined("its sequences are summed at every step")
+        output = output_of(index, value, self.deferred, None if kind else self.length)
         if 0 not in value.shape:
-            summed = tuple(range(is_stacked, is_stacked + len(shares)))
-            mesh_axes = tuple(axis.name for axis in pending if isinstance(axis, MeshAxis))
-            output = Output(index, array, summed, mesh_axes)
             self.results.append((Result(value.dtype, **kind), nodes, output))
 
     def _carry(self, x: Carried, test: np.ndarray) -> None:

@@ -78,14 +78,16 @@ def all_left_to_xla(jaxpr: Any, reason: str, names: Sequence[str] | None = None)
 
 
 def loop_compiled(
-    path: str, frames: Iterable[Sequence[Any]], fused: Iterable[str], beforehand: Any
+    path: str, frames: Iterable[Sequence[Any]], fused: Iterable[str], beforehand: Any, place: str
 ) -> None:
-    """`fused` names the primitives in the kernel. XLA runs the jaxpr `beforehand`."""
+    """`fused` names the primitives in the kernel, and `place` what holds a sequence.
+
+    XLA runs the jaxpr `beforehand`.
+    """
     if is_on():
         usage.note("loops")
         count = sum(math.prod(frame[1:]) for frame in frames)
         sequences = "its one sequence" if count == 1 else f"each of its {count} sequences"
-        place = "a lane of a vector" if path == "cpu" else "a thread"
         _file(Decision(path, f"{sequences} fits {place}", tuple(fused)))
         if beforehand.outvars:
             all_left_to_xla(beforehand, HOISTED)

@@ -41,7 +41,7 @@ def _less_products(start: Node, left: Iterable[Node], right: Iterable[Node]) -> 
     return start
 
 
-def _swap_into_place(rows: np.ndarray, k: int, pivot: Node) -> None:
+def swap_into_place(rows: np.ndarray, k: int, pivot: Node) -> None:
     """Exchanges row k with row `pivot`, which is k or a later one."""
     old = np.array(rows[k, ...])
     for i in range(k + 1, len(rows)):
@@ -50,10 +50,10 @@ def _swap_into_place(rows: np.ndarray, k: int, pivot: Node) -> None:
         rows[i] = each(where, chosen, old, rows[i, ...])[()]
 
 
-def _permutation(pivots: Iterable[Node], size: int) -> np.ndarray:
+def permutation(pivots: Iterable[Node], size: int) -> np.ndarray:
     order = tabulate((size,), lambda i: constant(i[0], np.int32))
     for k, pivot in enumerate(pivots):
-        _swap_into_place(order, k, pivot)
+        swap_into_place(order, k, pivot)
     return order
 
 
@@ -63,30 +63,35 @@ def _magnitude(x: Node) -> Node:
     return apply("abs", x)
 
 
+def pivot_of(column: np.ndarray, k: int) -> Node:
+    """Returns the row, from k on, whose entry is the largest."""
+    largest, pivot = _magnitude(column[k]), constant(k, np.int32)
+    for i in range(k + 1, len(column)):
+        larger = _magnitude(column[i]) > largest
+        largest = where(larger, _magnitude(column[i]), largest)
+        pivot = where(larger, pivot.like(i), pivot)
+    return pivot
+
+
 @unrolls("lu", labels=_matrix_labels)
 def _lu(site: Site) -> list[np.ndarray]:
     def factor(a: np.ndarray) -> list[Any]:
         pivots = []
         for k in range(min(a.shape)):
-            largest, pivot = _magnitude(a[k, k]), constant(k, np.int32)
-            for i in range(k + 1, len(a)):
-                larger = _magnitude(a[i, k]) > largest
-                largest = where(larger, _magnitude(a[i, k]), largest)
-                pivot = where(larger, pivot.like(i), pivot)
-            pivots.append(pivot)
-            _swap_into_place(a, k, pivot)
+            pivots.append(pivot := pivot_of(a[:, k], k))
+            swap_into_place(a, k, pivot)
             scale = where(a[k, k].equals(0), a[k, k].like(1), _reciprocal(a[k, k]))
             for i in range(k + 1, len(a)):
                 a[i, k] *= scale
                 a[i, k + 1 :] -= a[k, k + 1 :] * np.array(a[i, k])
-        return [a, pivots, _permutation(pivots, len(a))]
+        return [a, pivots, permutation(pivots, len(a))]
 
     return _for_each_matrix(site, factor)
 
 
 @unrolls("lu_pivots_to_permutation", labels=_matrix_labels)
 def _pivots_to_permutation(site: Site) -> list[np.ndarray]:
-    return _for_each_matrix(site, lambda pivots: [_permutation(pivots, site["permutation_size"])])
+    return _for_each_matrix(site, lambda pivots: [permutation(pivots, site["permutation_size"])])
 
 
 def _solve_labels(op: Op) -> DimLabels:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from grout._ir.declined import Declined
+from grout._ir.declined import Declined, TooWide
 from grout._ir.node import BOOL, Node, apply, constant, convert, is_complex, is_float, where
 from grout._ir.program import Op
 from grout._ir.unrolling.rules import DimLabels, Site, aligned, each, mixing, tabulate, unrolls
@@ -95,7 +95,7 @@ def _dot(site: Site) -> np.ndarray:
     multiply, add = ("bitwise_and", "bitwise_or") if dtype == BOOL else ("mul", "add")
     terms = math.prod(site.shape) * math.prod(site.args[0].shape[d] for d in contracted[0])
     if terms > _MAX_TERMS:
-        raise Declined(f"the function has a product of {terms} terms")
+        raise TooWide(f"the function has a product of {terms} terms")
     # XLA accumulates a product of narrow floats in float32.
     total = np.dtype(np.float32) if is_float(dtype) and dtype.itemsize < 4 else dtype
     operands = [each(lambda x: convert(x, total), a) for a in site.args]

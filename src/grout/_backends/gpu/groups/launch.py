@@ -1,0 +1,41 @@
+"""Calls the kernel of a loop that groups run."""
+
+from collections.abc import Sequence
+
+import jax
+
+from grout._backends.gpu import card
+from grout._backends.gpu.groups import thread
+from grout._backends.gpu.groups.plan import GroupPlan
+from grout._backends.gpu.kernel import Kernel, call_kernel
+from grout._backends.gpu.tiling import ceil_div
+from grout._loops.task import Arrays
+
+
+def run(
+    plan: GroupPlan, arrays: Arrays, launches: Sequence[Sequence[int]], *, is_for_export: bool
+) -> list[jax.Array]:
+    """Launches the kernel once for each list of symbols. Returns the arrays that it writes.
+
+    Those follow `arrays` among the loop's layouts. Each launch sees what the earlier ones wrote.
+    """
+    loop, layouts = plan.loop, plan.loop.layouts[len(arrays) :]
+    operands = [x.placement.apply(array) for x, array in zip(loop.layouts, arrays, strict=False)]
+    chunks = max(symbols[0] if symbols else 1 for symbols in launches)
+    blocks = ceil_div(chunks * loop.sequences, plan.groups)
+    blocks = min(blocks, plan.resident_blocks(card.current()))
+    # Every launch takes as many operands, so that XLA compiles the kernel once.
+    spare = len(layouts) * (len(launches) > 1)
+    count = len(operands) + spare
+    slots = (*range(len(operands)), *range(count, count + len(layouts)))
+    kernel = Kernel(
+        "grout_groups", thread.emit, (plan, slots, blocks), blocks, plan.threads, plan.shared_bytes
+    )
+    fresh = [jax.ShapeDtypeStruct(x.placement.placed, x.dtype) for x in layouts]
+    results = call_kernel(
+        kernel, launches[0], operands + operands[:1] * spare, fresh, is_for_export
+    )
+    for symbols in launches[1:]:
+        in_place = range(len(operands), count)
+        results = call_kernel(kernel, symbols, [*operands, *results], in_place, is_for_export)
+    return [x.placement.undo(result) for x, result in zip(layouts, results, strict=True)]
