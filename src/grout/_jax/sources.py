@@ -7,7 +7,6 @@ object to all that it traces while it lowers the equation, so its identity can m
 import contextlib
 import dataclasses
 import os
-import traceback
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,6 +20,7 @@ Source = Any
 here = source_info_util.current
 
 _GROUT = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_LINE = "_grout_line"
 
 
 def frames(source: Source) -> list[Any]:
@@ -40,16 +40,20 @@ def on_behalf_of(eqn: Any) -> contextlib.AbstractContextManager[Any]:
     return source_info_util.user_context(eqn.source_info.traceback)
 
 
+def blame(error: Exception, eqn: Any) -> None:
+    """Records the user's line on an error. The innermost equation that has one keeps the blame."""
+    if not hasattr(error, _LINE) and (frame := user_frame(eqn.source_info)):
+        setattr(error, _LINE, f"{frame.file_name}:{frame.start_line}")
+
+
 @contextlib.contextmanager
 def naming_the_line() -> Iterator[None]:
-    """Adds the user's line to a refusal. Passes and emitters call their current equation `eqn`."""
+    """Adds to a refusal's message the line that `blame` has recorded."""
     try:
         yield
     except NotImplementedError as error:
-        eqns = [frame.f_locals.get("eqn") for frame, _ in traceback.walk_tb(error.__traceback__)]
-        lines = (user_frame(eqn.source_info) for eqn in reversed(eqns) if eqn is not None)
-        if line := next(filter(None, lines), None):
-            error.args = (f"{error}\nThe kernel does this at {line.file_name}:{line.start_line}.",)
+        if line := getattr(error, _LINE, None):
+            error.args = (f"{error}\nThe kernel does this at {line}.",)
         raise
 
 

@@ -13,6 +13,7 @@ from jax.extend import core
 
 from grout._jax.equations import is_jaxpr, renamed_effects, replace_in_jaxpr
 from grout._jax.jaxprs import open_jaxpr
+from grout._jax.sources import blame
 from grout._rewrite.queries import Atom, equations, is_variable
 
 call_p = core.Primitive("grout_call")
@@ -129,10 +130,14 @@ class Rewriter:
         read = lambda atom: names[atom] if is_variable(atom) else self.literal(atom)
         for eqn in jaxpr.eqns:
             operands = list(map(read, eqn.invars))
-            if eqn.primitive is call_p:
-                results: Any = self.inline(eqn.params["body"], operands)
-            elif (results := self.equation(eqn, operands)) is None:
-                results = self.copy(eqn, operands)
+            try:
+                if eqn.primitive is call_p:
+                    results: Any = self.inline(eqn.params["body"], operands)
+                elif (results := self.equation(eqn, operands)) is None:
+                    results = self.copy(eqn, operands)
+            except NotImplementedError as error:
+                blame(error, eqn)
+                raise
             names.update(zip(eqn.outvars, results, strict=True))
         return list(map(read, jaxpr.outvars))
 

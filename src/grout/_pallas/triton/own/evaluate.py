@@ -72,12 +72,15 @@ def evaluate(
     block_of = dict(zip(jaxpr.invars, blocks, strict=False))
     read = lambda atom: values[atom] if is_variable(atom) else _constant(atom.val, atom.aval)
     for eqn in jaxpr.eqns:
-        with sources.on_behalf_of(eqn), _location(eqn):
-            emit = _rule_for(eqn)
-            avals = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
-            infos = [block_of.get(atom) if is_variable(atom) else None for atom in eqn.invars]
-            ctx = Context(program, next(avals), next(avals), infos)
-            results = emit(ctx, *map(read, eqn.invars), **eqn.params)
+        avals = ([atom.aval for atom in atoms] for atoms in (eqn.invars, eqn.outvars))
+        infos = [block_of.get(atom) if is_variable(atom) else None for atom in eqn.invars]
+        ctx = Context(program, next(avals), next(avals), infos)
+        try:
+            with sources.on_behalf_of(eqn), _location(eqn):
+                results = _rule_for(eqn)(ctx, *map(read, eqn.invars), **eqn.params)
+        except NotImplementedError as error:
+            sources.blame(error, eqn)
+            raise
         results = results if eqn.primitive.multiple_results else [results]
         values.update(zip(eqn.outvars, results, strict=True))
     return list(map(read, jaxpr.outvars))
