@@ -167,6 +167,13 @@ def test_complex_numbers_in_a_union(check, installed, semantics):
     check(kernel(body, x, semantics, scratch_types=[union]), x, want=x)
 
 
+def test_a_union_in_global_memory_is_told_where_to_go(installed):
+    x = ramp(128).astype(np.float32)
+    with pytest.raises(NotImplementedError, match="SMEM or TMEM"):
+        union = RefUnion(plgpu.GMEM(x.shape, x.dtype))
+        lower(kernel(lambda *_: None, x, next(iter(SEMANTICS)), scratch_types=[union]), x)
+
+
 @pytest.mark.skipif(UNIONS_TAKE_ANY_DTYPE, reason="this JAX sizes a union only when it lowers it")
 def test_a_bool_takes_a_byte_of_a_union(installed):
     flags, numbers = plgpu.SMEM((4096,), bool), plgpu.SMEM((256,), jnp.complex64)

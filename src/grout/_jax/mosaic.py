@@ -1,5 +1,6 @@
 """Mosaic GPU itself: the GPU that it builds for, and its `FragmentedArray`."""
 
+import pathlib
 import traceback
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -64,12 +65,18 @@ _REFUSE_BY_VALUE_ERROR = (
 )
 
 
-def is_refusal(error: Exception) -> bool:
+def raised_in(error: BaseException) -> tuple[str, str]:
+    """Returns the names of the module and of the outermost function that raised the error."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    # JAX appends the user's lines to some errors, as made-up frames that belong to no module.
+    code = [frame for frame in frames if "__name__" in frame.f_globals][-1].f_code
+    return pathlib.Path(code.co_filename).stem, code.co_qualname.partition(".<locals>")[0]
+
+
+def is_refusal(error: BaseException) -> bool:
     """Whether this is how Mosaic says that it has no code for a layout. Other errors are faults."""
-    *_, (origin, _) = traceback.walk_tb(error.__traceback__)
-    function = origin.f_code.co_qualname.partition(".<locals>")[0]
     return isinstance(error, REFUSALS) or (
-        isinstance(error, ValueError) and function in _REFUSE_BY_VALUE_ERROR
+        isinstance(error, ValueError) and raised_in(error)[1] in _REFUSE_BY_VALUE_ERROR
     )
 
 

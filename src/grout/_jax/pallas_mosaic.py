@@ -1,6 +1,7 @@
 """Pallas's lowering for Mosaic GPU, and its kinds of ref."""
 
 import dataclasses
+import fnmatch
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from jax._src.pallas import core as pallas_core
 from jax._src.pallas import primitives as pallas_primitives
 from jax._src.pallas.mosaic.error_handling import MosaicError
 from jax._src.pallas.mosaic_gpu import core, lowering, primitives
+from jax._src.source_info_util import JaxStackTraceBeforeTransformation
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 
@@ -39,11 +41,20 @@ WHOLE_WRITES = (
 )
 """These write a whole view, and take no mask."""
 
-REFUSALS = (
-    *(ValueError, TypeError, RuntimeError, AssertionError, AttributeError, LookupError),
-    *(ir.MLIRError, MosaicError, lowering.LoweringError, *mosaic.REFUSALS),
-)
-"""JAX's rules and its layout inference raise these for what they cannot lower."""
+# JAX has no exception of its own for most of what grout's layouts avoid, so the place must tell.
+_REFUSING: dict[type[BaseException], tuple[str, ...]] = {
+    ValueError: (
+        *("layout_inference.*", "fragmented_array.*"),
+        *("lowering._while_lowering_rule", "utils.fori"),  # A carry changes its layout.
+        "dialect_lowering._slice_smem",  # A reduction needs more scratch than JAX has set aside.
+        "slots.check_fit",  # grout makes this check in the place of JAX's assertions.
+    ),
+    RuntimeError: ("lowering._iota_lowering",),
+    IndexError: ("utils.parse_indices",),  # An empty slice.
+    AssertionError: ("lowering._cond_lowering_rule", "layout_inference.find_assignments_for"),
+    TypeError: ("lowering.<lambda>", "dialect_lowering._binary_op_lowering_rule"),  # A float's `%`.
+}
+_WRAPPERS = lowering.LoweringError, JaxStackTraceBeforeTransformation  # Of verbose errors.
 
 as_array, as_value = lowering._ensure_fa, lowering._ensure_ir_value
 is_trivial_index = core.is_trivial_index
@@ -53,6 +64,7 @@ around_transforms = wrapping(
     lowering, "_handle_transforms", "ref_aval", "transform_avals", "allow_peer_refs"
 )
 around_scratch_view = wrapping(lowering.ModuleContext, "scratch_view", "struct", "transforms")
+around_scope_resources = wrapping(lowering._resource_estimators, pallas_primitives.run_scoped_p)
 around_union_size = wrapping(core, "_ref_group_size", "refs")
 around_union_members = wrapping(core, "flatten_ref_union", "ref_union")
 around_accumulator_store = wrapping(
@@ -61,6 +73,16 @@ around_accumulator_store = wrapping(
 around_kernel = wrapping(
     lowering, "lower_jaxpr_to_module", "in_shapes", "out_shapes", "jaxpr", "params"
 )
+
+
+def is_refusal(error: BaseException) -> bool:
+    """Whether this is how JAX says that it cannot lower a kernel. Other errors are faults."""
+    while isinstance(error, _WRAPPERS) and error.__cause__:
+        error = error.__cause__
+    if isinstance(error, ir.MLIRError | MosaicError) or mosaic.is_refusal(error):
+        return True
+    place = ".".join(mosaic.raised_in(error))
+    return any(fnmatch.fnmatchcase(place, each) for each in _REFUSING.get(type(error), ()))
 
 
 class KernelCall:

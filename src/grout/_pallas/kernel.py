@@ -2,10 +2,11 @@
 
 import dataclasses
 import logging
+from collections.abc import Iterable
 from typing import Any
 
 from grout._pallas.target import KernelTarget
-from grout._patching import Passes, usage
+from grout._patching import usage
 
 log = logging.getLogger("grout.passes")
 
@@ -20,7 +21,7 @@ class Kernel:
     """Whether an earlier pass has changed the jaxpr, or JAX has refused it as it was."""
 
 
-def run_passes(passes: Passes, kernel: Kernel) -> Any:
+def run_passes(passes: Iterable[Any], kernel: Kernel) -> Any:
     """Returns the jaxpr after every pass. The logger `grout.passes` shows each step."""
     for step in passes:
         if (jaxpr := step(kernel)) is not kernel.jaxpr:

@@ -14,6 +14,7 @@ from grout._pallas.casts.legalize import legalize_dtypes
 from grout._pallas.casts.primitive import cast_p
 from grout._pallas.kernel import Kernel
 from grout._pallas.mosaic import fragments, pipeline
+from grout._pallas.mosaic.memory import unions
 from grout._patching import Options, Patch
 
 _EMITTER = elementwise.Emitter()
@@ -23,6 +24,7 @@ def patches(options: Options) -> Iterator[Patch]:
     yield from (pipeline.hook(), pipeline.PASSES.enable(legalize_dtypes, exact=options.exact_casts))
     yield pallas_mosaic.around_body(functools.partial(_lower_body, options))
     yield from pallas_mosaic.add_rules(cast_p, _lower_cast)
+    yield from unions.naming_the_spaces()
 
 
 def _lower_body(

@@ -1,6 +1,5 @@
 """The passes that a Mosaic GPU kernel goes through, and the one hook that runs them."""
 
-import dataclasses
 from typing import Any
 
 from grout._jax import mosaic, pallas_mosaic
@@ -28,17 +27,19 @@ def _lower_kernel(stock: Any, *args: Any, **kwargs: Any) -> Any:
     """A kernel that needs no expansion gets JAX's own layouts, and grout's only if that fails."""
     call, (major, minor) = pallas_mosaic.KernelCall(stock, *args, **kwargs), mosaic.infer_arch()
     kernel = Kernel(call.jaxpr, target_for(call.semantics, 10 * major + minor))
-    try:
-        return _lowered(call, kernel)
-    except pallas_mosaic.REFUSALS as error:
-        if arrange not in PASSES or expand(kernel) is not kernel.jaxpr:
-            raise
-        log.debug("JAX refuses the kernel, so grout chooses its layouts: %r", error)
-    return _lowered(call, dataclasses.replace(kernel, is_rewritten=True))
+    jaxpr = run_passes((step for step in PASSES if step.func is expand), kernel)
+    if jaxpr is kernel.jaxpr:
+        try:
+            return _lowered(call, kernel)
+        except Exception as error:
+            if arrange not in PASSES or not pallas_mosaic.is_refusal(error):
+                raise
+            log.debug("JAX refuses the kernel, so grout chooses its layouts: %r", error)
+    return _lowered(call, Kernel(jaxpr, kernel.target, is_rewritten=True))
 
 
 def _lowered(call: pallas_mosaic.KernelCall, kernel: Kernel) -> Any:
-    jaxpr = run_passes(PASSES, kernel)
+    jaxpr = run_passes((step for step in PASSES if step.func is not expand), kernel)
     storage = kernel.target.storage if legalize_dtypes in PASSES else lambda x: x
     with deferred.scope(), dead_ends.scope():
         result = call.lower(jaxpr, storage)

@@ -30,6 +30,23 @@ def patches(_: Options) -> Iterator[Patch]:
         yield pallas_mosaic.around_scratch_view(_scratch_view)
 
 
+def naming_the_spaces() -> Iterator[Patch]:
+    """The newest JAX refuses a union in another memory space, and does not say which it takes."""
+    if pallas_mosaic.UNIONS_TAKE_ANY_DTYPE:
+        yield pallas_mosaic.around_scope_resources(_resources)
+
+
+def _resources(stock: Any, *args: Any, **params: Any) -> Any:
+    try:
+        return stock(*args, **params)
+    except NotImplementedError as error:
+        unions = (var.aval for var in params["jaxpr"].invars)
+        spaces = {x.memory_space for x in unions if isinstance(x, pallas_mosaic.AbstractRefUnion)}
+        if spaces - {plgpu.SMEM, plgpu.TMEM}:
+            error.args = (f"{error}\nPut the union's members in SMEM or TMEM.",)
+        raise
+
+
 def _size(stock: Any, refs: Any) -> int:
     if not any(ref.dtype in _STAND_INS for ref in jax.tree.leaves(refs)):
         return stock(refs)

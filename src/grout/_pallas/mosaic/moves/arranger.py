@@ -108,6 +108,8 @@ class Arranger(Conformer):
             return self.move(eqn, operands[:1], functools.partial(RESHAPINGS[name], **params))
         if name in DYNAMIC:
             return self._dynamic(eqn, operands)
+        if name in REDUCTIONS and not params["axes"]:
+            return operands
         if name in REDUCTIONS and is_array(operands[0]):
             return self.expand(eqn, functools.partial(reduce, name, params["axes"]), operands)
         if is_elementwise(eqn):
