@@ -15,7 +15,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 import grout
 from grout._ir.formulas import FORMULAS
-from grout._jax import absent_gpu
+from grout._jax import absent_gpu, pallas_mosaic
 from grout._pallas.expand import listing
 from grout._pallas.expand.expander import SHARED
 from support import everyday
@@ -159,6 +159,48 @@ def test_grout_finds_layouts_where_jax_does_not(backend, caplog):
     with caplog.at_level("DEBUG", "grout.passes"):
         check("simulated", backend, everyday.program_of(function, (X[:8, :16],), 1e-5))
     assert "JAX refuses the kernel" in caplog.text
+
+
+# JAX refuses each of these with an ordinary exception, from another of its functions.
+REFUSED = {
+    "cond": lambda x: lax.cond(x.sum() > 0, lambda: x, lambda: jnp.ones_like(x)),
+    "empty slice": lambda x: jnp.concatenate([x[2:], x]),
+    "fori_loop": lambda x: lax.fori_loop(0, 2, lambda _, total: total + x, jnp.zeros_like(x)),
+    "iota": lambda x: x + lax.broadcasted_iota(x.dtype, x.shape, 1),
+    "rem": lambda x: lax.rem(x, x + 9),
+    "sum of a scalar": lambda x: x + lax.reduce_sum(x.max(), ()),
+}
+
+
+@pytest.mark.parametrize("backend", SEMANTICS)
+@pytest.mark.parametrize("name", REFUSED)
+def test_each_kind_of_refusal_is_known(name, backend):
+    check("simulated", backend, everyday.program_of(REFUSED[name], (X[:2],), 1e-5))
+
+
+def test_a_refusal_that_points_at_the_users_line_is_known():
+    program = everyday.program_of(lambda x: x.ravel()[3], (abs(X).astype(np.uint8),), 0, L.WGMMA)
+    check("simulated", "warpgroup", program)
+
+
+def test_a_fault_is_not_taken_for_a_refusal(monkeypatch):
+    calls = []
+
+    def faulty(*args):
+        calls.append(args)
+        raise ValueError("a typo")
+
+    monkeypatch.setattr(pallas_mosaic.KernelCall, "lower", faulty)
+    with pytest.raises(ValueError, match="a typo"):
+        absent_gpu.lower_for("cuda", in_kernel("lane", lambda x: x + 3), X)
+    assert len(calls) == 1
+
+
+@pytest.mark.parametrize("function", [jnp.argmin, jnp.min])
+def test_the_least_uint64_of_an_odd_row(function):
+    x = np.array([[2**64 - 1] * 3, [2**63 + 1, 2**63, 2**64 - 2]], np.uint64)
+    with jax.enable_x64(True):
+        check("simulated", "triton", everyday.program_of(lambda x: function(x, 1), (x,), 0))
 
 
 def test_an_empty_slice_is_no_obstacle():

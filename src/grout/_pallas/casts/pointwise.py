@@ -37,7 +37,7 @@ def replacement(eqn: Any, target: KernelTarget) -> Callable[..., jax.Array] | No
         # JAX's rule counts on its own cast to bool, which keeps the lowest bit.
         return lambda x: lax.bitwise_xor(x, True)
     is_narrow = formats.is_narrow_integer(dtype) and (formats.width(dtype) == 4 or not triton)
-    if name in _GUARDED and is_narrow:
+    if name in PARTLY_DEFINED and is_narrow:
         return lambda x, y: _through_int32(name, target, x, y)
     return _shift_past_the_end(eqn) if name.startswith("shift") else None
 
@@ -106,8 +106,9 @@ def _put(where: jax.Array, constant: Any, x: jax.Array) -> jax.Array:
     return lax.select(jnp.broadcast_to(where, x.shape), lax.full_like(x, constant), x)
 
 
-def _sign(x: jax.Array) -> jax.Array:
-    return _put(x > 0, 1, _put(x < 0, -1, x))
+def sign(x: jax.Array) -> jax.Array:
+    is_unsigned = jnp.issubdtype(x.dtype, jnp.unsignedinteger)
+    return _put(x > 0, 1, x if is_unsigned else _put(x < 0, -1, x))
 
 
 def negate(x: jax.Array) -> jax.Array:
@@ -133,7 +134,7 @@ def remainder(x: jax.Array, y: jax.Array) -> jax.Array:
 
 # The back ends' own versions of these differ from XLA's at zero or NaN.
 _ON_FLOAT32: dict[str, Callable[..., jax.Array]] = {
-    "sign": _sign,
+    "sign": sign,
     "neg": negate,
     "max": _max,
     "min": _min,
@@ -142,7 +143,8 @@ _ON_FLOAT32: dict[str, Callable[..., jax.Array]] = {
     "is_finite": lambda x: lax.abs(x) < np.float32(np.inf),
 }
 
-_GUARDED = ("div", "rem", "shift_left", "shift_right_logical", "shift_right_arithmetic")
+PARTLY_DEFINED = ("div", "rem", "shift_left", "shift_right_logical", "shift_right_arithmetic")
+"""LLVM leaves these undefined for some integers."""
 
 
 def _through_int32(name: str, target: KernelTarget, x: jax.Array, y: jax.Array) -> jax.Array:

@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self
 
 import jax
-import numpy as np
 from jax.extend.core import Literal
 
 from grout._ir.formats import working_dtype
@@ -70,8 +69,7 @@ class _Expander(Rewriter):
         return results
 
     def _from_signed(self, eqn: Any, x: Literal) -> Atom:
-        signed = Literal(np.int64(int(x.val) - 2**64), x.aval.update(dtype=np.dtype(np.int64)))
-        return self.expand(eqn, lambda bits: bits.astype(np.uint64), [signed])[0]
+        return self.expand(eqn, lambda: forms.writable(x.val, x.aval.dtype), [])[0]
 
     def _replacement(self, eqn: Any, operands: list[Atom]) -> Callable[..., Any] | None:
         name, rules = eqn.primitive.name, self._target.rules

@@ -3,6 +3,7 @@
 from typing import Any
 
 import numpy as np
+from jax import lax
 from jax.extend.core import Literal
 
 from grout._ir.formats import BF16, BOOL, F16, INT32
@@ -45,3 +46,10 @@ def is_unwritable(atom: Atom) -> bool:
     """Whether it is a literal that JAX cannot write, as MLIR takes integers to be signed."""
     is_wide = isinstance(atom, Literal) and atom.aval.dtype == np.uint64
     return is_wide and int(atom.val) >= 2**63
+
+
+def writable(value: Any, dtype: np.dtype) -> Any:
+    """Returns a scalar constant for a traced function, in a form that JAX can write."""
+    value = np.array(value, dtype)
+    is_too_large = dtype == np.uint64 and int(value) >= 2**63
+    return lax.bitcast_convert_type(value.view(np.int64), dtype) if is_too_large else value

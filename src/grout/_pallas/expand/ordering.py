@@ -111,7 +111,7 @@ def _sort(eqn: Any) -> Callable[..., Sequence[jax.Array]]:
     return sort
 
 
-def _first_place(is_wanted: jax.Array, places: jax.Array, axis: int) -> jax.Array:
+def first_place(is_wanted: jax.Array, places: jax.Array, axis: int) -> jax.Array:
     return lax.reduce_min(jnp.where(is_wanted, places, np.int32(places.shape[axis])), [axis])
 
 
@@ -121,7 +121,7 @@ def _arg_extreme(eqn: Any) -> Callable[[jax.Array], jax.Array]:
     def function(x: jax.Array) -> jax.Array:
         key = _key(x, nan_is_least=is_least)
         best = (jnp.min if is_least else jnp.max)(key, axis, keepdims=True)
-        return _first_place(key == best, _places(x, axis), axis).astype(eqn.params["index_dtype"])
+        return first_place(key == best, _places(x, axis), axis).astype(eqn.params["index_dtype"])
 
     return function
 
@@ -141,7 +141,7 @@ def _top_k(eqn: Any) -> Callable[[jax.Array], Sequence[jax.Array]]:
         key, places, found = flip(bits), _places(x, axis), []
         for _ in range(k):
             best = jnp.max(key, axis, keepdims=True)
-            place = lax.expand_dims(_first_place(key == best, places, axis), [axis])
+            place = lax.expand_dims(first_place(key == best, places, axis), [axis])
             found.append((best, place))
             is_taken = places == place  # It loses its place too, as others may have the least key.
             key = jnp.where(is_taken, key.dtype.type(np.iinfo(key.dtype).min), key)

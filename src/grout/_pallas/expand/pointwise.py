@@ -20,6 +20,7 @@ from grout._ir.formulas import FORMULAS, ON_BITS
 from grout._ir.node import Node, is_complex, is_float
 from grout._ir.reader import trace_scalars
 from grout._jax.decompositions import ON_ARRAYS
+from grout._pallas.expand.forms import writable
 from grout._rewrite.traits import Trait, declare
 
 _OTHERS = """
@@ -69,8 +70,8 @@ def expansion(eqn: Any, rules: Container[Any]) -> Callable[..., jax.Array] | Non
 def _value(rules: Container[Any], operands: Any, node: Node, args: list[Any]) -> Any:
     if node.op == "variable":
         return operands[node.detail]
-    if node.op == "constant" and node.dtype == np.uint64:  # JAX cannot write the largest.
-        return lax.bitcast_convert_type(node.value.view(np.int64), np.uint64)
+    if node.op == "constant" and node.dtype == np.uint64:
+        return writable(node.value, node.dtype)
     is_library = node.op in LIBDEVICE and is_float(node.dtype)
     # The back ends' own `rem` rounds the quotient first, and Triton's `erf_inv` refuses scalars.
     if is_library and (node.op in ("rem", "erf_inv") or getattr(lax, f"{node.op}_p") not in rules):

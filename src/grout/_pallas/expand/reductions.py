@@ -15,15 +15,20 @@ Arrays = Sequence[jax.Array]
 Combine = Callable[[Arrays, Arrays], Arrays]
 
 
-def identity(name: str, dtype: np.dtype) -> np.ndarray:
-    """Returns the value that leaves any other as it is, under the reduction of this name."""
-    if name in ("reduce_max", "reduce_min") and jnp.issubdtype(dtype, jnp.number):
-        is_float = jnp.issubdtype(dtype, jnp.floating)
-        low, high = (-np.inf, np.inf) if is_float else (jnp.iinfo(dtype).min, jnp.iinfo(dtype).max)
-        return np.array(low if name == "reduce_max" else high, dtype)
-    return np.array({"reduce_prod": 1, "reduce_and": -1, "reduce_min": 1}.get(name, 0)).astype(
-        dtype
-    )
+def identity(name: str, dtype: np.dtype, *, zero: float = 0.0) -> np.ndarray:
+    """Returns the reduction of no elements. With `zero=-0.0`, it keeps the sign of a sum too."""
+    if name in ("reduce_max", "reduce_min"):
+        return np.array(_extremes(dtype)[name == "reduce_min"], dtype)
+    return np.array({"reduce_prod": 1, "reduce_and": -1}.get(name, zero)).astype(dtype)
+
+
+def _extremes(dtype: np.dtype) -> tuple[Any, Any]:
+    if dtype == np.bool_:
+        return False, True
+    if jnp.issubdtype(dtype, jnp.integer):
+        return jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
+    has_infinity = np.isinf(np.array(np.inf).astype(dtype))
+    return (-np.inf, np.inf) if has_infinity else (jnp.finfo(dtype).min, jnp.finfo(dtype).max)
 
 
 def combine_of(jaxpr: Any, consts: Sequence[Any] = ()) -> Combine:

@@ -10,6 +10,7 @@ from grout._ir import formats
 from grout._ir.node import is_complex, is_float
 from grout._jax.pallas_mosaic import LANE_RULES
 from grout._machine.device import WARP_THREADS, WARPGROUP_WARPS
+from grout._pallas.casts.pointwise import PARTLY_DEFINED
 from grout._pallas.expand import gather, ordering, pointwise, reductions
 from grout._pallas.expand.expander import Expansion, expanded
 from grout._pallas.kernel import Kernel
@@ -19,8 +20,6 @@ from grout._pallas.mosaic.moves.primitives import WorkingShape, move
 from grout._pallas.mosaic.moves.scan import run_scan
 from grout._rewrite.queries import dtype_of, is_variable
 from grout._rewrite.traits import REDUCTIONS
-
-_PARTLY_DEFINED = ("div", "rem", "shift_left", "shift_right_logical", "shift_right_arithmetic")
 
 
 def _reduction(eqn: Any) -> Callable[..., Any] | None:
@@ -70,7 +69,7 @@ def mended(eqn: Any) -> Callable[..., Any] | None:
         is_mended = dtype in formats.WIDE_FLOATS and eqn.params["new_dtype"].kind in "iu"
     elif is_float(dtype):
         is_mended = name in ("rem", "sign")
-    elif name in _PARTLY_DEFINED and dtype.itemsize > 1:  # `casts` guards the narrower ones.
+    elif name in PARTLY_DEFINED and dtype.itemsize > 1:  # `casts` guards the narrower ones.
         last = eqn.invars[-1]
         most = formats.width(dtype) if name.startswith("shift") else np.inf
         is_mended = is_variable(last) or not 0 < last.val < most

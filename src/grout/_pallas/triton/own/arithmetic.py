@@ -8,20 +8,20 @@ from collections.abc import Callable
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, math
 
 from grout._codegen import scalars
-from grout._codegen.legalize import LIBDEVICE, libdevice_symbol
+from grout._codegen.legalize import LIBDEVICE, flat_parts, libdevice_symbol
 from grout._codegen.types import mlir_type, shaped_like
-from grout._ir import formats
+from grout._ir import formats, graph
 from grout._ir.casts import plan_cast
 from grout._ir.formats import BOOL, F32, F64, INT32, NARROW_FLOATS, WIDE_FLOATS
-from grout._ir.node import COMPARISONS, apply, variable
+from grout._ir.node import COMPARISONS, Node, apply, variable
 from grout._jax import pallas_call
+from grout._pallas.casts.pointwise import PARTLY_DEFINED, sign
 from grout._pallas.target import Backend, KernelTarget
 from grout._pallas.triton import tt
 from grout._pallas.triton.own.evaluate import (
@@ -38,7 +38,6 @@ _IS = arith.CmpIPredicate
 _ON_FLOATS = {"add": arith.addf, "sub": arith.subf, "mul": arith.mulf, "abs": math.absf}
 _ON_FLOATS |= {"max": arith.maximumf, "min": arith.minimumf}
 _BITWISE = {"and": arith.andi, "or": arith.ori, "xor": arith.xori}
-_SHIFTS = ("shift_left", "shift_right_logical", "shift_right_arithmetic")
 _IN_WIDE_FLOATS = {"div", *LIBDEVICE} - {"abs", "erf_inv", "nextafter", "round"}
 
 
@@ -116,6 +115,7 @@ def _on_integers(name: str, dtype: np.dtype, x: ir.Value, y: ir.Value | None = N
             return arith.maxsi(x, arith.subi(tt.like(x, 0), x)) if is_signed else x
         case "div" | "rem":
             return _divide(name, dtype, x, y)
+        # These guards become part of PTX's shifts, and those of `legalize` do not.
         case "shift_right_arithmetic":
             return arith.shrsi(x, arith.minui(y, tt.like(x, bits - 1)))
         case "shift_left" | "shift_right_logical":
@@ -125,18 +125,26 @@ def _on_integers(name: str, dtype: np.dtype, x: ir.Value, y: ir.Value | None = N
 
 
 def _divide(name: str, dtype: np.dtype, x: ir.Value, y: ir.Value) -> ir.Value:
-    """Guards against 0, and against -1, which can overflow. A constant divisor folds the guards."""
-    is_zero = is_special = arith.cmpi(_IS.eq, y, tt.like(y, 0))
-    if is_signed := formats.is_signed_integer(dtype):
-        is_minus_one = arith.cmpi(_IS.eq, y, tt.like(y, -1))
-        is_special = arith.ori(is_zero, is_minus_one)
-    result = _as_in_loops(name, dtype, x, arith.select(is_special, tt.like(y, 1), y))
-    if name == "div" and is_signed:
-        result = arith.select(is_minus_one, arith.subi(tt.like(x, 0), x), result)
-    return arith.select(is_zero, tt.like(x, -1) if name == "div" else x, result)
+    """Emits the guards that the bodies of loops have. A constant `y` folds them away."""
+
+    def emit(node: Node, args: list[ir.Value]) -> ir.Value:
+        if node.op == "constant":
+            return tt.operand(node.value, node.dtype, tt.shape_of(x))
+        return (x, y)[node.detail] if node.op == "variable" else scalars.operation(node, args)
+
+    roots = flat_parts([apply(name, variable(0, dtype), variable(1, dtype))])
+    return graph.interpret(roots, emit)[0]
 
 
-for _name in {*_ON_FLOATS, *_BITWISE, *_SHIFTS, *COMPARISONS, *_IN_WIDE_FLOATS, "not", "neg"}:
+for _name in {
+    *_ON_FLOATS,
+    *_BITWISE,
+    *PARTLY_DEFINED,
+    *COMPARISONS,
+    *_IN_WIDE_FLOATS,
+    "not",
+    "neg",
+}:
     RULES[_name] = functools.partial(_elementwise, _name)
 RULES["add_any"] = RULES["add"]
 
@@ -182,12 +190,6 @@ def _polynomial(x: jax.Array, *coefficients: jax.Array, **_: Any) -> jax.Array:
     return functools.reduce(lambda total, c: total * x + c, reversed(coefficients))
 
 
-def _sign(x: jax.Array) -> jax.Array:
-    is_unsigned = jnp.issubdtype(x.dtype, jnp.unsignedinteger)
-    rest = x if is_unsigned else lax.select(x < 0, lax.full_like(x, -1), x)
-    return lax.select(x > 0, lax.full_like(x, 1), rest)
-
-
 def _in_float32(function: Callable[[jax.Array], jax.Array]) -> Callable[..., jax.Array]:
     return lambda x, **_: function(x if x.dtype == F64 else x.astype(F32)).astype(x.dtype)
 
@@ -198,7 +200,7 @@ _IN_OTHER_TERMS: dict[str, Callable[..., jax.Array]] = {
     "integer_pow": _integer_pow,
     "logistic": _in_float32(lambda x: 1 / (1 + lax.exp(-x))),
     "polynomial": _polynomial,
-    "sign": _sign,
+    "sign": sign,
     "square": lambda x: x * x,
 }
 

@@ -11,6 +11,7 @@ from jaxlib.mlir import ir
 
 from grout._ir import formats
 from grout._ir.formats import INT32
+from grout._pallas.expand.ordering import first_place
 from grout._pallas.triton import tt
 from grout._pallas.triton.own.arithmetic import convert
 from grout._pallas.triton.own.evaluate import RULES, Context, lower_function, rule
@@ -39,13 +40,11 @@ def _reduce(name: str, ctx: Context, x: ir.Value, *, axes: Sequence[int], **_: A
 
 
 def _locate(extreme: Any, ctx: Context, x: ir.Value, *, axes: Any, index_dtype: Any) -> ir.Value:
-    """Finds the first NaN, or else the first of the extreme elements."""
+    """Finds the first NaN, or else the first extreme. It needs no keys, as NaN wins here."""
 
     def first(x: jax.Array) -> list[jax.Array]:
         is_best = (x == lax.expand_dims(extreme(x, axes), axes)) | (x != x)
-        positions = lax.broadcasted_iota(INT32, x.shape, *axes)
-        last = lax.full_like(positions, x.shape[axes[0]] - 1)
-        return [lax.reduce_min(lax.select(is_best, positions, last), axes)]
+        return [first_place(is_best, lax.broadcasted_iota(INT32, x.shape, *axes), *axes)]
 
     return convert(ctx, lower_function(first, ctx, x)[0], INT32, index_dtype)
 

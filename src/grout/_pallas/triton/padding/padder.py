@@ -15,8 +15,8 @@ from typing import Any, Self
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from grout._pallas.expand.reductions import identity
 from grout._pallas.kernel import Kernel
 from grout._pallas.triton.padding import access, segments
 from grout._pallas.triton.padding.moves import MOVES, spread
@@ -135,8 +135,8 @@ def _fills(eqn: Any) -> dict[int, Callable[[jax.Array], jax.Array]]:
     name, avals = eqn.primitive.name, [atom.aval for atom in eqn.invars]
     fill = lambda i, axes, value: lambda x: filled(x, avals[i].shape, axes, value)
     if name in ("reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin"):
-        # -0.0 leaves every sum as it is, but the sum of nothing is +0.0.
-        neutral = _neutral(name, avals[0].dtype) if avals[0].size else 0
+        zero = -0.0 if avals[0].size else 0.0
+        neutral = identity(name.replace("arg", "reduce_"), avals[0].dtype, zero=zero)
         return {0: fill(0, eqn.params["axes"], neutral)}
     if name == "dot_general":
         contracted, _ = eqn.params["dimension_numbers"]
@@ -144,17 +144,3 @@ def _fills(eqn: Any) -> dict[int, Callable[[jax.Array], jax.Array]]:
     if name in ("div", "rem") and jnp.issubdtype(avals[1].dtype, jnp.integer):
         return {1: fill(1, range(avals[1].ndim), 1)}  # LLVM assumes that no divisor is zero.
     return {}
-
-
-def _neutral(reduction: str, dtype: np.dtype) -> Any:
-    if reduction == "reduce_sum":
-        return -0.0 if jnp.issubdtype(dtype, jnp.inexact) else 0
-    if jnp.issubdtype(dtype, jnp.integer):
-        lowest, highest = jnp.iinfo(dtype).min, jnp.iinfo(dtype).max
-    elif dtype == np.bool_:
-        lowest, highest = False, True
-    else:
-        has_infinity = np.isinf(np.array(np.inf).astype(dtype))
-        highest = np.inf if has_infinity else jnp.finfo(dtype).max
-        lowest = -np.inf if has_infinity else jnp.finfo(dtype).min
-    return lowest if reduction.endswith("max") else highest

@@ -3,10 +3,13 @@
 import functools
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
 from jax import lax
+
+from grout._pallas.expand.forms import writable
 
 Shape = tuple[int, ...]
 
@@ -39,8 +42,8 @@ def inside(shape: Shape, axes: Sequence[int]) -> jax.Array:
     return functools.reduce(lax.bitwise_and, masks) if masks else lax.full(padded(shape), True)
 
 
-def filled(x: jax.Array, shape: Shape, axes: Sequence[int], value: float) -> jax.Array:
+def filled(x: jax.Array, shape: Shape, axes: Sequence[int], value: Any) -> jax.Array:
     """Returns `x`, which is padded from `shape`, with `value` in its padding along `axes`."""
     if all(shape[d] == x.shape[d] for d in axes):
         return x
-    return lax.select(inside(shape, axes), x, lax.full(x.shape, np.array(value, x.dtype)))
+    return lax.select(inside(shape, axes), x, lax.full(x.shape, writable(value, x.dtype)))
