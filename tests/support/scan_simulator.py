@@ -150,6 +150,9 @@ class ThreadBlock:
     def do_extract(self, op, mask, x):
         return [x[:, op.attributes["static_position"][0]]]
 
+    def do_extractvalue(self, op, mask, x):
+        return [x[:, op.attributes["position"][0]]]
+
     def do_if(self, op, mask, condition):
         masks = zip(op.blocks, [mask & condition, mask & ~condition], strict=False)
         taken = [self.run(block, [], part) for block, part in masks if part.any()]
@@ -218,7 +221,7 @@ class ThreadBlock:
             return [(args[0] + 0x1000) & -0x2000]
         elif text.startswith("mma.sync.aligned.m16n8k8.row.col.f32.tf32"):
             assert mask.all(), "only some threads reach a product"
-            return tensor_core_product(np.stack(args).view(np.float32))
+            return [np.stack(tensor_core_product(np.stack(args).view(np.float32)), -1)]
         elif text.startswith("mov"):
             return [args[0]]
         elif "prefetch" in text:

@@ -142,11 +142,13 @@ class _Group:
         gaps = lambda at: at // (buffer.shape[-1] * size) * (buffer.padding * size)
         padded = lambda at: at + gaps(at) if buffer.padding else at
         own = self.lane * width
-        shared = self.address(buffer)[1] + padded(own)
+        shared = self.address(buffer)[1]
         outside = self.in_array(access, buffer.bytes) + own
         for at in range(0, buffer.bytes, turn):
-            is_inside = at + turn <= buffer.bytes or own < buffer.bytes - at
-            move(shared + padded(at), outside + at, width, all_of(condition, is_inside))
+            # A lane with nothing left to write out still reads, so it keeps within the buffer.
+            left = buffer.bytes - at
+            is_inside, first = (True, own) if turn <= left else (own < left, minimum(own, left - width))
+            move(shared + padded(first) + padded(at), outside + at, width, all_of(condition, is_inside))
 
     def start_copies(self, condition: Condition) -> None:
         for buffer in self.plan.streams:
