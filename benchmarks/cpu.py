@@ -176,6 +176,7 @@ def loop_programs():
     return {
         name: (functools.partial(x.program, jax.lax.scan), [spec(name)] * x.inputs)
         for name, x in loop_workloads.WORKLOADS.items()
+        if name in LOOP_SHAPES
     }
 
 

@@ -91,6 +91,11 @@ def kalman(scan, y):
     return jax.vmap(lambda y: scan(step, (jnp.zeros(4), jnp.eye(4)), y)[1], 1, 1)(y)
 
 
+def rnn64(scan, x):
+    weights = (x[0, :64] - 0.5) / 3
+    return scan(lambda h, x: (jnp.tanh(h @ weights + x),) * 2, jnp.zeros_like(x[0]), x)[1]
+
+
 @dataclasses.dataclass(frozen=True)
 class Workload:
     program: Callable
@@ -100,6 +105,8 @@ class Workload:
     """The work of thread j, which reads x, y and z and writes o. The shape is T by B."""
     inputs: int = 1
     steps: int | None = None
+    threads: int = 1
+    """For each sequence. If there are several, they are a block."""
 
 
 _EACH = '_Pragma("unroll 16") for (long t = 0; t < T; t++) { long i = t * B + j; '
@@ -122,6 +129,16 @@ for (int t = 0; t < 10000; t++) {
   u = m(u, .002f / 6, m(m(m(a, 2, b), 2, c), 1, d));
 }
 o[j] = u.x; o[B + j] = u.y; o[2 * B + j] = u.z;"""
+_RNN = """__shared__ float h[2][64];
+float w[64], next = x[j];
+_Pragma("unroll") for (int k = 0; k < 64; k++) w[k] = (x[k * 64 + threadIdx.x] - .5f) / 3;
+h[0][threadIdx.x] = 0; __syncthreads();
+for (long t = 0; t < T; t++) {
+  long i = t * B * 64 + j; float s[4] = {next, 0, 0, 0};
+  if (t + 1 < T) next = x[i + B * 64];
+  _Pragma("unroll") for (int k = 0; k < 64; k++) s[k % 4] += h[t & 1][k] * w[k];
+  o[i] = h[~t & 1][threadIdx.x] = tanhf(s[0] + s[1] + s[2] + s[3]); __syncthreads();
+}"""
 
 WORKLOADS = {
     "gae": Workload(gae, (2048, 4096), _GAE, inputs=3),
@@ -140,4 +157,5 @@ WORKLOADS = {
     "garch_grad": Workload(garch_grad, (5000, 1024)),
     "monte_carlo": Workload(monte_carlo, (1, 2**18), steps=252),
     "kalman": Workload(kalman, (2000, 1024, 2)),
+    "rnn64": Workload(rnn64, (4096, 128, 64), _RNN, threads=64),
 }

@@ -30,11 +30,12 @@ def plain_cuda(workload, inputs, like):
     source = f"""extern "C" __global__ void loop({arrays} float* __restrict__ o) {{
       const long T = {workload.shape[0]}, B = {workload.shape[1]};
       int j = blockIdx.x * blockDim.x + threadIdx.x;
-      if (j >= B) return;
+      if (j >= B * {workload.threads}) return;
       {workload.cuda} }}"""
     kernel, out = cupy.RawKernel(source, "loop"), cupy.empty(like.shape, like.dtype)
     args = *([cupy.asarray(x) for x in inputs] * 3)[:3], out
-    launch = lambda: kernel((-(-workload.shape[1] // 32),), (32,), args)
+    block = max(32, workload.threads)
+    launch = lambda: kernel((-(-workload.shape[1] * workload.threads // block),), (block,), args)
     return lambda: (launch(), cupy.cuda.Device().synchronize)[1], out
 
 
