@@ -93,7 +93,10 @@ def delta_rule(rows):
 
 
 def cell(program, gates, steps=4096, sequences=128, size=64):
-    data = lambda: [normal(size, gates * size) * gates**0.5 / 2, normal(steps, sequences, gates * size)]
+    data = lambda: [
+        normal(size, gates * size) * gates**0.5 / 2,
+        normal(steps, sequences, gates * size),
+    ]
     return Workload(program, data, f"{steps:,} x {sequences}")
 
 

@@ -62,7 +62,7 @@ def on_stock(program, *args):
 def assert_fuses(path, program, *args, tolerance=2e-5):
     got, decisions = run_fast(path, program, *args)
     assert decisions
-    assert not reasons(decisions)
+    assert reasons(decisions) == []
     want = on_stock(program, *args)
     assert jax.tree.map(jax.typeof, got) == jax.tree.map(jax.typeof, want)
     assert_close(got, want, tolerance)

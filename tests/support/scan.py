@@ -152,11 +152,11 @@ def simulated_gpu():
 
     def call(code, operands, results, aliases):
         # A callback would narrow 64-bit arrays, so they pass as pairs of words.
-        as_words = lambda x: x.view(np.uint32) if x.dtype.itemsize >= 8 else x
+        as_words = lambda x: x.ravel().view(np.uint32) if x.dtype.itemsize >= 8 else x
         words = jax.eval_shape(lambda xs: [as_words(x) for x in xs], results)
         run = lambda *arrays: simulate(*code, arrays, words, aliases)
         found = jax.pure_callback(run, words, *map(as_words, operands))
-        return [x.view(like.dtype) for x, like in zip(found, results, strict=True)]
+        return [x.view(y.dtype).reshape(y.shape) for x, y in zip(found, results, strict=True)]
 
     with (
         mock.patch.object(gpu, "why_unavailable", lambda request: None),

@@ -272,7 +272,9 @@ class ThreadBlock:
                 assert self.is_own(self.reader, at, mask), "a read is not fenced by a barrier"
                 self.writer[at] = self.threads[mask, None]
             memory[at] = data[mask]
-            assert is_alone or (memory[at] == data[mask]).all(), "two threads write different values"
+            assert is_alone or (memory[at] == data[mask]).all(), (
+                "two threads write different values"
+            )
 
 
 def tensor_core_product(registers):

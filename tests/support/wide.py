@@ -1,10 +1,16 @@
 """Programs whose state is too wide for one thread."""
 
+import contextlib
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 from jax import lax
 from jax.scipy import linalg
+
+from grout._api import loops, wide
 
 
 def normal(*shape, seed=0):
@@ -78,3 +84,28 @@ def solves(matrices):
         return x, jnp.linalg.slogdet(a)
 
     return lax.scan(step, matrices[0], matrices)
+
+
+@contextlib.contextmanager
+def always_in_groups():
+    """Gives each loop's sequences a group of threads, at any gain or loss."""
+    with mock.patch.multiple(
+        loops, read=lambda eqn, _: loops._for_groups(eqn), _launches=lambda _: 10**6
+    ):
+        yield
+
+
+@contextlib.contextmanager
+def watching_scans():
+    """Yields the list of the plans for wide scans that are made meanwhile."""
+    plans, plan = [], wide.plan
+    with mock.patch.object(wide, "plan", lambda *args: plans.append(plan(*args)) or plans[-1]):
+        yield plans
+
+
+def cases(every, simulated):
+    """Returns pairs of a path and a name. The simulator is slow, so it takes only some."""
+    on_gpu = [pytest.param("kernel", name, marks=pytest.mark.gpu) for name in every]
+    return pytest.mark.parametrize(
+        ("path", "name"), [*(("simulated", x) for x in simulated), *on_gpu]
+    )

@@ -83,7 +83,7 @@ def scan(call: ScanCall, route: Fused) -> Leaves:
             why = f"the derivative does not fit a thread: {reason}"
             if route.is_wide and wide.suits(call, route.traced):
                 inner, consts = given(args, route.traced.consts)
-                return wide.scan(inner, route.traced, consts, why)
+                return wide.scan(inner, route.traced, consts, why, "portable")
             return tree(why, *args)
 
         return jax.jvp(of_moving, [primals[k] for k in slots], [tangents[k] for k in slots])

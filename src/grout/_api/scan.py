@@ -65,7 +65,7 @@ def scan_leaves(call: ScanCall) -> Leaves:
     if isinstance(route, Fused):
         return fused.scan(call, route)
     if route.is_wide and route.traced and wide.suits(call, route.traced):
-        return wide.scan(call, route.traced, route.traced.consts, route.reason)
+        return wide.scan(call, route.traced, route.traced.consts, route.reason, route.path)
     with record.scan_on_arrays(route.path, route.reason, call.leaves, call.axis):
         if route.traced is None or is_static(call.length):
             return on_arrays.in_jax_order(call)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from grout._api import wide
 from grout._api.lowering import request_for
 from grout._api.route import Fused, OnArrays, find_route
 from grout._api.scan import is_trivial
@@ -69,6 +70,8 @@ def _plan(call: ScanCall, route: OnArrays | Fused | None, target: Target) -> Pla
     if route is None:
         return PlatformPlan("none", f"a length of {call.length} has nothing to combine")
     if isinstance(route, OnArrays):
+        if route.is_wide and route.traced and wide.suits(call, route.traced):
+            return PlatformPlan(*wide.answer(call, route.traced, target, route.reason, route.path))
         return PlatformPlan(route.path, route.reason)
     if reason := route.why_not_on(target):
         return PlatformPlan("portable", reason)
@@ -84,5 +87,8 @@ def _plan(call: ScanCall, route: OnArrays | Fused | None, target: Target) -> Pla
             f"JAX's tree runs instead unless {where} {route.restriction.domain.description}"
         )
     if unfused := route.why_derivative_is_unfused():
-        notes.append(f"derivatives are portable, because {unfused}")
+        path, why = "portable", unfused
+        if route.is_wide and wide.suits(call, route.traced):
+            path, why = wide.answer(call, route.traced, target, unfused, path, is_backward=True)
+        notes.append(f"derivatives {'take a' if path == 'kernel' else 'are'} {path}, because {why}")
     return PlatformPlan(slowest.path, "; ".join(notes))

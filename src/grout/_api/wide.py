@@ -39,10 +39,12 @@ def suits(call: ScanCall, traced: TracedCombine) -> bool:
     return is_plain and _MIN_LENGTH <= call.length < MAX_ROWS and sources.is_staging()
 
 
-def scan(call: ScanCall, traced: TracedCombine, consts: Sequence[Any], reason: str) -> Leaves:
-    """`reason` says why one thread cannot run it."""
+def scan(
+    call: ScanCall, traced: TracedCombine, consts: Sequence[Any], reason: str, path: str
+) -> Leaves:
+    """`reason` says why one thread cannot run it, and `path` what to call JAX's tree then."""
     every = tuple(range(len(call.leaves)))
-    run = Call(Scan.of(traced, call.leaves, call.reverse), reason, every)
+    run = Call(Scan.of(traced, call.leaves, call.reverse), (path, reason), every)
     return run(*picked(consts, traced.arrays), *call.leaves)
 
 
@@ -65,8 +67,27 @@ def _planned(scan: Scan, needed: Indices, active: Indices) -> "WideScan | str":
         return str(declined)
 
 
-def why_on_tree(reason: str, why_no_groups: str) -> str:
-    return f"{reason}, and {why_no_groups}"
+def answer(
+    call: ScanCall,
+    traced: TracedCombine,
+    target: Target,
+    reason: str,
+    path: str,
+    *,
+    is_backward: bool = False,
+) -> tuple[str, str]:
+    """Returns the path that `scan` takes on the target, or that its derivative does, and why."""
+    whole, every = Scan.of(traced, call.leaves, call.reverse), tuple(range(len(call.leaves)))
+    kernels = plan(whole, target, every, whole.moved_by(every) if is_backward else ())
+    return _answer(kernels, (path, reason), is_backward)
+
+
+def _answer(
+    kernels: "WideScan | str", otherwise: Sequence[str], is_backward: bool
+) -> tuple[str, str]:
+    if isinstance(kernels, str):
+        return otherwise[0], f"{otherwise[1]}, and {kernels}"
+    return "kernel", kernels.describe(is_backward)
 
 
 def _lower(target: Target, *arrays: jax.Array, call: Call) -> Leaves:
@@ -79,12 +100,11 @@ def _lower(target: Target, *arrays: jax.Array, call: Call) -> Leaves:
     needed = scan.needed_by(call.given if call.stage == "cotangent" else wanted)
     # A derivative on JAX's tree needs the tree's own values, so then those serve the scan too.
     kernels = plan(scan, target, needed, moved)
-    if isinstance(kernels, str):
-        record.scan_compiled("portable", why_on_tree(call.reason, kernels), leaves, scan.axis, ())
-        return call.on_tree(*arrays)
     is_backward = call.stage == "cotangent"
-    fused = kernels.operations(is_backward)
-    record.scan_compiled("kernel", kernels.describe(is_backward), leaves, scan.axis, fused)
+    fused = () if isinstance(kernels, str) else kernels.operations(is_backward)
+    record.scan_compiled(*_answer(kernels, call.otherwise, is_backward), leaves, scan.axis, fused)
+    if isinstance(kernels, str):
+        return call.on_tree(*arrays)
     with jax.enable_x64(True):  # The kernel's symbols have 64 bits.
         if is_backward:
             active = tuple(k for k in needed if k in moved)

@@ -12,10 +12,11 @@ from grout._ir import keys
 from grout._ir.batch_sums import Deferred, MeshAxis, in_order
 from grout._ir.declined import Declined
 from grout._ir.program import Op, Value
-from grout._loops import array_loop, scatters
+from grout._loops import array_loop
 from grout._loops.array_loop import STEP, Access, ArrayLoop, Carry, Layout
 from grout._loops.control_flow import Argument, Step
 from grout._loops.from_control_flow import output_of, readings, stacked_array
+from grout._loops.postponed import Sum, postpone
 from grout._loops.serial_loop import Array, Input, Output
 from grout._loops.task import is_static
 
@@ -27,16 +28,14 @@ class ArraySteps:
     loop: ArrayLoop
     inputs: Sequence[Input]
     outputs: Sequence[Output]
-    scatters: Sequence[scatters.Scatter]
+    sums: Sequence[Sum]
 
     def operands(self, arguments: Sequence[Any]) -> list[jax.Array]:
         return [keys.packed(x.fetch(arguments)) for x in self.inputs]
 
     def results(self, arguments: Sequence[Any], arrays: Sequence[jax.Array]) -> dict[int, Any]:
         found = {out.index: out.whole(x) for out, x in zip(self.outputs, arrays, strict=True)}
-        for scatter in self.scatters:
-            found[scatter.result] = scatter.applied(arguments, found)
-        return found
+        return found | {x.carried.result: x.total(arguments, found) for x in self.sums}
 
 
 def array_steps(step: Step, length: Any, reverse: bool) -> ArraySteps:
@@ -46,15 +45,26 @@ def array_steps(step: Step, length: Any, reverse: bool) -> ArraySteps:
         raise Declined("its sizes or its number of steps are not constant")
     if length >= array_loop.MAX_ROWS:
         raise Declined(f"it has {length} steps")
-    step, later = scatters.postponed(step)
-    deferred = next(readings(step, longest_unrolled=math.inf))
+    step, sums = postpone(step, length)
+    # An axis that only a sum or a row has would make groups repeat the recurrence.
+    deferred = next(readings(step, _recurrent(step), math.inf))
     if any(isinstance(axis, MeshAxis) for axes in deferred.pending.values() for axis in axes):
         raise Declined("its devices add up their shares")
-    return _steps(step, deferred, length, reverse, later)
+    return _steps(step, deferred, length, reverse, sums)
+
+
+def _recurrent(step: Step) -> list[Value]:
+    """Returns the carries that are more than sums, if there are any."""
+    read: set[Value] = set()
+    for op in reversed(step.program.ops):
+        if op.name not in ("add", "add_any") or op.outputs[0] in read:
+            read.update(op.inputs)
+    carries = [x.old for x in step.carried]
+    return [x for x in carries if x in read] or carries or list(step.stacked.values())
 
 
 def _steps(
-    step: Step, deferred: Deferred, length: int, reverse: bool, later: Sequence[scatters.Scatter]
+    step: Step, deferred: Deferred, length: int, reverse: bool, sums: Sequence[Sum]
 ) -> ArraySteps:
     program, batch = deferred.program, deferred.batch
     inputs: list[Input] = []
@@ -103,4 +113,4 @@ def _steps(
         last_writes=last,
         steps=length,
     )
-    return ArraySteps(loop, inputs, outputs, later)
+    return ArraySteps(loop, inputs, outputs, sums)

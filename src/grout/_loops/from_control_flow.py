@@ -40,7 +40,7 @@ _SHORT_AXIS = 16
 def serial_loops(step: Step, length: Any, reverse: bool) -> list[SerialLoop]:
     """Returns a loop for each independent batch. Empty results are left out. Raises `Declined`."""
     reasons = []
-    for deferred in readings(step):
+    for deferred in readings(step, None, _SHORT_AXIS):
         try:
             return _Builder(step, deferred, length).loops(reverse)
         except Declined as declined:
@@ -48,25 +48,26 @@ def serial_loops(step: Step, length: Any, reverse: bool) -> list[SerialLoop]:
     raise reasons[0]
 
 
-def readings(step: Step, longest_unrolled: float = _SHORT_AXIS) -> Iterator[Deferred]:
-    """Yields the ways to divide the step between threads, the best first."""
+def readings(step: Step, state: Sequence[Value] | None, longest: float) -> Iterator[Deferred]:
+    """Yields the ways to divide the step into sequences, the best first.
+
+    The widest of `state` has the batch axes. Any other axis is unrolled, up to the `longest`.
+    """
     updates = {x.old: x.new for x in step.carried}
     rows, test = list(step.stacked.values()), [step.test] if step.test else []
+    batched = lambda batch: [x for x in updates if any(batch.axes[x])] or rows
     # Storing each sequence's share of a row takes memory, so that is tried last.
     for whole in [test + rows, test][: 1 + bool(rows)]:
         first = deferred = defer_sums(step.program, relations := _relations(step), updates, whole)
-        while stray := stray_axes(deferred.batch, list(updates), rows, longest_unrolled):
+        while stray := stray_axes(deferred.batch, state or batched(deferred.batch), longest):
             relations += map(unrolling, stray)
             deferred = defer_sums(step.program, relations, updates, whole)
         yield from [deferred, first][: 1 + (deferred is not first)]
 
 
-def stray_axes(
-    batch: BatchAxes, carry: Sequence[Value], rows: Sequence[Value], longest: float
-) -> set[Hashable]:
+def stray_axes(batch: BatchAxes, state: Sequence[Value], longest: float) -> set[Hashable]:
     """Returns the short batch axes that the widest state lacks. Threads would repeat its work."""
     count = lambda value: math.prod(n if is_static(n) else 2**30 for n in batch.batch_sizes[value])
-    state = [value for value in carry if any(batch.axes[value])] or rows
     own = batch.axes[max(state, key=count)] if state else ()
     pairs = (
         pair for x in batch.axes for pair in zip(batch.axes[x], batch.batch_sizes[x], strict=True)

@@ -183,7 +183,7 @@ class Tree:
         once: Sequence[_Rows],
         streams: Sequence[_Rows],
         written: Sequence[_Rows],
-        roles: Sequence[Sequence[int]],
+        roles: Sequence[Indices],
     ) -> tuple[ArrayLoop, list[Any]]:
         """The last role is the one that is written."""
         is_one_step, carried = self.radix == 2, once[0].leaves
@@ -263,7 +263,7 @@ def _batch_axes(program: Program, alike: Sequence[Sequence[Value]]) -> Any:
     ]
     while True:
         batch = batch_axes_of(program, relations)
-        if not (stray := stray_axes(batch, [x[0] for x in alike], (), math.inf)):
+        if not (stray := stray_axes(batch, [x[0] for x in alike], math.inf)):
             return batch
         relations += map(unrolling, stray)
 

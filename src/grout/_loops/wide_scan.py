@@ -135,8 +135,8 @@ class Call:
     """
 
     scan: Scan
-    reason: str = dataclasses.field(repr=False)
-    """Why one thread cannot run it."""
+    otherwise: tuple[str, str] = dataclasses.field(repr=False)
+    """What a report calls JAX's tree, and why one thread cannot run the scan."""
     wanted: Indices
     """The leaves that it has a result for."""
     stage: Literal["value", "tangent", "cotangent"] = "value"

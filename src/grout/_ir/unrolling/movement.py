@@ -121,17 +121,23 @@ def _tile(site: Site) -> np.ndarray:
 
 
 def _pad_labels(op: Op) -> DimLabels:
-    padded = [d for d, widths in enumerate(op.params["padding_config"]) if widths != (0, 0, 0)]
-    return mixing(op, padded)
+    config, shape = op.params["padding_config"], op.inputs[0].shape
+    is_plain = lambda low, high, interior: (
+        not interior and all(hasattr(n, "__index__") and n >= 0 for n in (low, high))
+    )
+    mixed = [d for d, widths in enumerate(config) if not is_plain(*widths)]
+    cuts = {d: [*widths[:2], shape[d]] for d, widths in enumerate(config) if widths != (0, 0, 0)}
+    return DimLabels(mixing(op, mixed).rows, cuts)
 
 
 @unrolls("pad", labels=_pad_labels)
 def _pad(site: Site) -> np.ndarray:
     operand, fill = site.args
     result = np.full(site.shape, fill[()], object)
+    lows, _, gaps = zip(*site["padding_config"], strict=True) if operand.ndim else ((),) * 3
+    lows = shrunk(lows, site.batch_sizes[site.op.outputs[0]])
     for index in np.ndindex(*operand.shape):
-        steps = zip(index, site["padding_config"], strict=True)
-        target = tuple(low + i * (interior + 1) for i, (low, _, interior) in steps)
+        target = tuple(low + i * (gap + 1) for i, low, gap in zip(index, lows, gaps, strict=True))
         if all(0 <= i < n for i, n in zip(target, site.shape, strict=True)):
             result[target] = operand[index]
     return result

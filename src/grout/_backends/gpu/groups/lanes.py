@@ -144,7 +144,7 @@ class _Lane:
                 args[k] = self._table(self.stored[value], form)
                 continue
             # With the smaller factor at hand, each scalar of the other is used up as it arrives.
-            first = [x for arg in args.values() for x in arg.flat if op.name == "dot_general"]
+            first = [x for arg in args.values() if op.name == "dot_general" for x in arg.flat]
             args[k] = masked(self.get(value, form, tuple(first)), op.masks.get(k, ()))
         return [args[k] for k in range(len(args))]
 
@@ -205,7 +205,9 @@ class _Lane:
         buffer = self._new_buffer(shape, dtype)
         steps, stride = _steps(buffer, form)
         view, width = View(buffer, form.lanes, stride), buffer.width(stride)
-        scalars = {_offset(index, steps): array[index] for index in np.ndindex(*array.shape)}
+        scalars: dict[int, Any] = {
+            _offset(index, steps): array[index] for index in np.ndindex(*array.shape)
+        }
         buffer.pieces = pieces = []
         while scalars:
             first, count = next(iter(scalars)), width

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from grout._backends.gpu.groups import lanes
 from grout._backends.gpu.groups.buffers import Buffer
 from grout._backends.gpu.groups.division import Division, divide
+from grout._backends.gpu.groups.products import product_of
 from grout._backends.gpu.groups.schedule import Fetch, Schedule, schedule
 from grout._backends.gpu.tiling import ceil_div
 from grout._ir import graph
@@ -98,7 +99,7 @@ class GroupPlan:
 
     def resident_blocks(self, gpu: Gpu) -> int:
         """Returns about how many run at once on the card."""
-        registers = self.step.registers + len(self.kept) + _ADDRESS_REGISTERS
+        registers = self.step.registers + sum(x.width for x in self.kept) + _ADDRESS_REGISTERS
         return gpu.multiprocessors * _resident(self.threads, self.shared_bytes, registers, gpu)
 
     def __str__(self) -> str:
@@ -125,7 +126,7 @@ def plan_groups(loop: ArrayLoop, demand: Demand, gpu: Gpu) -> GroupPlan:
     limit = _register_limit(division.size)
     if step.registers > 3 * limit:
         raise Declined(f"a group would need {step.registers} registers in each thread")
-    kept = _kept_loads(loop, step, limit - len(lane.carry) - _ADDRESS_REGISTERS)
+    kept = _kept_loads(loop, step, limit - step.registers - _ADDRESS_REGISTERS)
     is_crowded = demand.chunks * loop.sequences * division.size > 256 * gpu.multiprocessors
     wanted = ceil_div(_MEMORY_NANOSECONDS, int(division.cost * _NANOSECONDS_ALONE) + 1)
     for ahead in range(min(wanted, 2 if is_crowded else _MAX_AHEAD, loop.steps), 0, -1):
@@ -154,7 +155,8 @@ def group_sizes(loop: ArrayLoop) -> list[int]:
         weights.update({n: math.prod(shape) for n in shape if n > 1})
     extents = [n for n, weight in weights.most_common(3) if 8 * weight >= max(weights.values())]
     sizes = {n // k for n in extents for k in (1, 2, 3, 4) if n % k == 0}
-    sizes |= {2 * n for n in extents if n >= WARP_THREADS}
+    for op, size in itertools.product(loop.program.ops, (64, 128, 256)):
+        sizes |= {size} if product_of(op, list(map(loop.batch.element, op.values)), size) else set()
     rounded = lambda n: n if n <= WARP_THREADS else ceil_div(n, WARP_THREADS) * WARP_THREADS
     return sorted({min(max(rounded(n), MIN_SIZE), MAX_SIZE) for n in sizes or {MIN_SIZE}})
 

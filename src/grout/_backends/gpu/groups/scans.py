@@ -88,9 +88,9 @@ def _may_rebracket(scan: Scan) -> bool:
 
     jax.eval_shape(trace, list(scan.consts))
     try:
-        if not _COSTLY.isdisjoint(op.name for op in flatten(*traced).ops):
+        if not _COSTLY.isdisjoint(op.name for op in flatten(traced[0]).ops):
             return False
         limits = _MAX_TRIED_SCALARS, _MAX_TRIED_OPERATIONS
-        return not restriction_of(read_combine(TracedCombine(*traced, scan.axis), limits=limits))
+        return not restriction_of(read_combine(TracedCombine(traced[0], scan.axis), limits=limits))
     except Declined:
         return False

@@ -75,9 +75,7 @@ def schedule(
             instructions.append(BARRIER)
             barriers, unfenced = barriers + 1, set()
         instructions.append(item)
-        filled = (
-            [item.view.buffer] if isinstance(item, Piece) else [item] * isinstance(item, Buffer)
-        )
+        filled = _buffers_filled(item)
         unfenced.update(filled)
         for buffer in (*read, *filled):
             if not buffer.source:
@@ -93,6 +91,12 @@ def _needs(item: Any) -> Iterable[Any]:
     if isinstance(item, Fetch):
         return (*item.view.after, item.view.buffer)
     return item.values if isinstance(item, Piece) else [item.buffer]
+
+
+def _buffers_filled(item: Any) -> Sequence[Buffer]:
+    if isinstance(item, Piece):
+        return [item.view.buffer]
+    return [item] if isinstance(item, Buffer) else ()
 
 
 def _buffers_read(item: Any) -> Sequence[Buffer]:
@@ -113,7 +117,7 @@ def _with_early_sums(order: Sequence[Any], results: Nodes) -> list[Any]:
             users[needed].append(item)
     for node in results:
         users[node].append(None)
-    done: dict[Any, None] = {}
+    done = dict.fromkeys(x for x in order if isinstance(x, Node) and not _needs(x))
 
     def is_ready(x: Node) -> bool:
         is_term = bool(x.args) and x.op != "load" and all(arg in done for arg in x.args)

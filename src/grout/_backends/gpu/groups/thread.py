@@ -147,8 +147,15 @@ class _Group:
         for at in range(0, buffer.bytes, turn):
             # A lane with nothing left to write out still reads, so it keeps within the buffer.
             left = buffer.bytes - at
-            is_inside, first = (True, own) if turn <= left else (own < left, minimum(own, left - width))
-            move(shared + padded(first) + padded(at), outside + at, width, all_of(condition, is_inside))
+            is_inside, first = (
+                (True, own) if turn <= left else (own < left, minimum(own, left - width))
+            )
+            move(
+                shared + padded(first) + padded(at),
+                outside + at,
+                width,
+                all_of(condition, is_inside),
+            )
 
     def start_copies(self, condition: Condition) -> None:
         for buffer in self.plan.streams:
@@ -167,10 +174,12 @@ class _Group:
         self.offsets = schedule.offsets
         self.start_of.cache_clear()
         for item in schedule.instructions:
-            if isinstance(item, Node | Fetch):
-                if item not in values:
-                    is_node = isinstance(item, Node)
-                    values[item] = self._value(item, values) if is_node else self.fetch(item)
+            if isinstance(item, Node | Fetch) and item in values:
+                continue
+            if isinstance(item, Node):
+                values[item] = self._value(item, values)
+            elif isinstance(item, Fetch):
+                values[item] = self.fetch(item)
             elif isinstance(item, Piece):
                 stored = [values[x] for x in item.values]
                 memory.store(*self.place(item.view, item.offset), item.view.buffer.dtype, stored)
