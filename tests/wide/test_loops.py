@@ -109,7 +109,7 @@ STEPS = [
     lambda a, b, v: (jnp.roll(a, 1, 0), b[::-1], v.cumsum() / len(v)),
     lambda a, b, v: (jnp.tril(a) + jnp.diag(v), b, v),
     lambda a, b, v: (jnp.concatenate([a[2:], b[:2]]), b, jnp.pad(v[2:], (1, 1))),
-    lambda a, b, v: (a.reshape(2, -1)[::-1].reshape(a.shape), b, v),
+    lambda a, b, v: (a.ravel()[::-1].reshape(a.shape), b, v),
     lambda a, b, v: (a, jnp.linalg.solve(a @ a.T + jnp.eye(len(a)), b), v),
     lambda a, b, v: (jax.nn.logsumexp(a[:, :, None] + b, 1) / 3, b, v),
     lambda a, b, v: (a.at[1].set(v), b, b[v.argmax()]),
