@@ -36,13 +36,12 @@ _MIN_LENGTH, _MAX_UNROLLED_LENGTH = 5, 32
 _OPERATIONS_PER_LAUNCH = 1000
 # A card moves about this many bytes in that time.
 _BYTES_PER_LAUNCH = 2**24
-_BYTES_PER_NANOSECOND = 3000
 _MAX_OPERATIONS = 24_000
 # A product whose three sizes are all above these is left to XLA.
 _LARGE_PRODUCT, _LARGE_PRODUCT_FOR_GROUPS = 16, 128
 # A group is tried in place of a thread whose step is this slow, if each multiprocessor has few.
-_SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 1000, 128
-_LAUNCHED_ALONE = ("dot_general", "lu", "cholesky", "triangular_solve", "qr", "sort", "while_end")
+_SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 800, 128
+_NANOSECONDS_PER_OPERATION = 1.2
 
 
 @dataclasses.dataclass(frozen=True)
@@ -127,16 +126,22 @@ def read(eqn: Any, target: Target) -> Decision:
         grouped = _for_groups(eqn)
         return grouped if not isinstance(grouped, str) or grouped.startswith("a group") else alone
     nanoseconds = sum(map(_nanoseconds_alone, alone.loops))
-    grouped = _for_groups(eqn) if nanoseconds > _SLOW_STEP_NANOSECONDS else ""
-    is_faster = not isinstance(grouped, str) and 2 * grouped.plan.nanoseconds < nanoseconds
+    grouped = _for_groups(eqn) if nanoseconds else ""
+    is_faster = not isinstance(grouped, str) and grouped.plan.nanoseconds < nanoseconds
     return grouped if is_faster else alone
 
 
 def _nanoseconds_alone(serial: SerialLoop) -> float:
-    """Returns the time of a step, unless the sequences are enough to keep the card busy."""
+    """Returns the time of a step, or 0 if the card is busy with sequences or with chunks."""
+    from grout._backends.gpu.serial.launch import chunking  # It imports Mosaic.
+
     gpu, sequences = card.current(), math.prod(serial.frame[1:])
-    is_few = is_static(sequences) and sequences < _FEW_SEQUENCES * gpu.multiprocessors
-    return card.lone_operations(serial.loop.step.nodes, gpu) * is_few
+    if not is_static(sequences) or sequences >= _FEW_SEQUENCES * gpu.multiprocessors:
+        return 0
+    nanoseconds = card.lone_operations(serial.loop.step.nodes, gpu) * _NANOSECONDS_PER_OPERATION
+    moves = [placement.placed[0] != 1 for _, placement in serial.inputs]
+    is_slow = nanoseconds > _SLOW_STEP_NANOSECONDS
+    return nanoseconds if is_slow and not chunking(serial.loop, moves, serial.frame) else 0
 
 
 def _for_groups(eqn: Any) -> GroupedLoop | str:
@@ -147,8 +152,8 @@ def _for_groups(eqn: Any) -> GroupedLoop | str:
         step = read_step(eqn, _LARGE_PRODUCT_FOR_GROUPS)
         steps = array_steps(step, eqn.params["length"], eqn.params["reverse"])
         rows = (*step.sequences, *step.stacked.values(), *(x.old for x in step.carried * 2))
-        moved = sum(math.prod(x.shape) * x.dtype.itemsize for x in rows) / gpu.bandwidth
-        limit = _launches(step) * _OPERATIONS_PER_LAUNCH * 2 + moved / _BYTES_PER_NANOSECOND
+        moved = sum(math.prod(x.shape) * x.dtype.itemsize for x in rows)
+        limit = _launches(step) * _OPERATIONS_PER_LAUNCH * 2 + card.nanoseconds_to_move(moved, gpu)
         plan = plan_groups(steps.loop, Demand(limit=limit), gpu)
     except Declined as declined:
         return str(declined)
@@ -157,7 +162,7 @@ def _for_groups(eqn: Any) -> GroupedLoop | str:
 
 def _launches(step: Step) -> int:
     """Returns about how many kernels XLA launches for a step."""
-    return 3 + sum(op.name in _LAUNCHED_ALONE or "reduce" in op.name for op in step.program.ops)
+    return 3 + card.xla_launches(step.program)
 
 
 def _for_threads(eqn: Any, target: Target) -> CompiledLoop | str:

@@ -122,9 +122,9 @@ class Tree:
             return new, new
 
         return self._loop(
-            _Functions(lambda _, first: first, step, None),
+            _Functions(list, step, None),
             flags=[j.equals(0)],
-            once=[_Rows(start, every)],
+            once=_Rows(start, every),
             streams=[_Rows(self._element(j, 1), every)],
             written=[_Rows(written, every)],
             roles=[every, every],
@@ -136,7 +136,7 @@ class Tree:
         Only the `active` leaves have those: the prefixes' are given, and the leaves' are written.
         """
         every, before = tuple(range(len(self.scan.leaves))), CHUNK * self.radix - _SYMBOLS.goes_down
-        j, last = before + (self.radix - 1) - STEP, before + (self.radix - 1)
+        j = before + (self.radix - 1) - STEP
         is_real, is_given = j < _SYMBOLS.elements, _GOES_DOWN & _IS_LOWEST
         first, is_second = self._element(j - 1, 2), STEP.equals(self.radix - 2)
         going_up = where(is_second, first.row, self._row(j - 2))
@@ -147,27 +147,25 @@ class Tree:
         )
         found = lambda j: _Rows(Access((4, 3), self._row(j), convert(is_given, ROW)), active)
 
-        def start(flags: Leaves, of_total: Leaves, _: Leaves) -> Leaves:
-            return _where(flags[0], _zeros(of_total), of_total)
-
         def step(consts: Leaves, flags: Leaves, carry: Leaves, *rows: Leaves) -> tuple[Any, Any]:
-            (goes_down, is_first, is_real, has_share), (left, right, own) = flags, rows
+            (is_first, is_real, has_share), (left, right, own) = flags, rows
 
             def of_active(*sides: Leaves) -> Leaves:
                 whole = replaced(left, active, sides[0]), replaced(right, active, sides[1])
                 return picked(self.scan.combine(consts, *whole), active)
 
-            total = _where(goes_down, _sum(carry, own), carry)
+            total = _where(has_share, carry, _sum(carry, own))
             pull_back = jax.vjp(of_active, picked(left, active), picked(right, active))[1]
             of_left, of_right = pull_back(total)
             of_right = _where(is_first, total, _where(has_share, _sum(of_right, own), of_right))
             return _where(is_real, of_left, _zeros(carry)), of_right
 
-        # The cotangent of a chunk's total is where its last element's will be.
+        # Going up, an element has a share from the way down, but for a chunk's last. In its place
+        # is the cotangent of the chunk's total.
         return self._loop(
-            _Functions(start, step, lambda carry, _, own: _sum(carry, own)),
-            flags=[_GOES_DOWN, j.equals(0), is_real, ~_GOES_DOWN & (STEP > 0)],
-            once=[_Rows(Access((4,), self._row(last)), active), found(before)],
+            _Functions(_zeros, step, _sum),
+            flags=[j.equals(0), is_real, ~_GOES_DOWN & (STEP > 0)],
+            once=found(before),
             streams=[_Rows(earlier, every), _Rows(self._element(j, 2), every), found(j)],
             written=[
                 _Rows(Access((4,), self._row(j), happens=is_real), active),
@@ -180,23 +178,23 @@ class Tree:
         self,
         functions: "_Functions",
         flags: Sequence[Node],
-        once: Sequence[_Rows],
+        once: _Rows,
         streams: Sequence[_Rows],
         written: Sequence[_Rows],
         roles: Sequence[Indices],
     ) -> tuple[ArrayLoop, list[Any]]:
         """The last role is the one that is written."""
-        is_one_step, carried = self.radix == 2, once[0].leaves
+        is_one_step, carried = self.radix == 2, once.leaves
 
-        def body(consts: Leaves, flags: Leaves, old: Leaves, once: Any, streams: Any) -> Any:
-            start = functions.start(flags, *once)
+        def body(consts: Leaves, flags: Leaves, old: Leaves, once: Leaves, streams: Any) -> Any:
+            start = functions.start(once)
             new, row = functions.step(consts, flags, start if is_one_step else old, *streams)
-            last = [functions.end(new if is_one_step else old, *once)] if functions.end else []
+            last = [functions.end(new if is_one_step else old, once)] if functions.end else []
             return [] if is_one_step else [start, new], [row, *last]
 
         slices = lambda rows: [picked(self.scan.slices, x.leaves) for x in rows]
         booleans = [jax.ShapeDtypeStruct((), bool)] * len(flags)
-        args = list(self.scan.consts), booleans, slices(once)[0], slices(once), slices(streams)
+        args = list(self.scan.consts), booleans, *slices([once, once]), slices(streams)
         closed, results = jax.make_jaxpr(body, return_shape=True)(*args)
         inliner = LoopInliner()
         inliner.check_size(closed)
@@ -206,8 +204,8 @@ class Tree:
         carry, rows = jax.tree.structure(results).unflatten(program.outputs)
 
         alike: list[list[Value]] = [[] for _ in self.scan.leaves]
-        ports = [x.leaves for x in (*once, *streams, *written)] + [carried] * (1 + len(carry))
-        for leaves, values in zip(ports, (*read_once, *read, *rows, old, *carry), strict=True):
+        ports = [x.leaves for x in (once, *streams, *written)] + [carried] * (1 + len(carry))
+        for leaves, values in zip(ports, (read_once, *read, *rows, old, *carry), strict=True):
             for k, value in zip(leaves, values, strict=True):
                 alike[k].append(value)
         batch = _batch_axes(program, alike)
@@ -231,7 +229,7 @@ class Tree:
             ]
 
         # With one step there is no carry, and every row can be copied ahead.
-        first, writes = dict(accesses(once, read_once)), accesses(written, rows)
+        first, writes = dict(accesses([once], [read_once])), accesses(written, rows)
         count = len(writes) if is_one_step else len(carried)
         loop = ArrayLoop(
             program,
@@ -250,7 +248,7 @@ class Tree:
 
 
 class _Functions(NamedTuple):
-    """From the rows that are read once to the carry, one step, and from the carry to a last row."""
+    """From the row that is read once to the carry, one step, and from both to a last row."""
 
     start: Callable[..., Leaves]
     step: Callable[..., tuple[Leaves, Leaves]]

@@ -6,6 +6,7 @@ import numpy as np
 
 from grout._ir import graph, subloops
 from grout._ir.node import Node
+from grout._ir.program import Program
 from grout._jax import devices
 from grout._machine.device import H100, WARP_THREADS, Gpu, gpu_of
 
@@ -15,6 +16,8 @@ SLOW_FLOAT64_CYCLES = WARP_THREADS // _SLOW_FLOAT64_UNITS
 """How long one warp's instruction holds them."""
 # An H100 moves about this much for each multiprocessor, in a cycle.
 _BYTES_PER_CYCLE = 12.5
+_BYTES_PER_NANOSECOND = 3000
+_LAUNCHED_ALONE = ("dot_general", "lu", "cholesky", "triangular_solve", "qr", "sort", "while_end")
 
 _FLOAT64 = np.dtype(np.float64), np.dtype(np.complex128)
 # These only move or mask bits.
@@ -62,3 +65,12 @@ def lone_operations(roots: Iterable[Node], gpu: Gpu) -> int:
     """Counts the operations as a lone warp's time goes, in which slow float64 counts many times."""
     nodes = graph.ordered(roots)
     return subloops.size(nodes) + SLOW_FLOAT64_CYCLES * slow_instructions(nodes, gpu)
+
+
+def xla_launches(program: Program) -> int:
+    """Returns about how many kernels XLA makes of the program, besides an elementwise one."""
+    return sum(op.name in _LAUNCHED_ALONE or "reduce" in op.name for op in program.ops)
+
+
+def nanoseconds_to_move(size: float, gpu: Gpu) -> float:
+    return size / (_BYTES_PER_NANOSECOND * gpu.bandwidth)

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
 
 @dataclasses.dataclass(eq=False)
 class Buffer:
-    """It is in shared memory, unless it `is_global`. Offsets and strides count scalars."""
+    """It is in shared memory, unless it `is_global`. Offsets and strides count scalars.
+
+    Its shape has no 1, so values whose shapes differ only by those can share it.
+    """
 
     shape: tuple[int, ...]
     dtype: np.dtype
@@ -28,6 +31,9 @@ class Buffer:
     is_global: bool = False
     pieces: Sequence["Piece"] = ()
     product: "tuple[Product, Buffer, Buffer] | None" = None
+
+    def __post_init__(self) -> None:
+        self.shape = squeezed(self.shape)
 
     @property
     def strides(self) -> tuple[int, ...]:
@@ -55,7 +61,12 @@ class Buffer:
         return math.gcd(lane_stride, widest // self.dtype.itemsize)
 
 
+def squeezed(shape: Sequence[int]) -> tuple[int, ...]:
+    return tuple(n for n in shape if n != 1)
+
+
 def shared_buffer(shape: tuple[int, ...], dtype: np.dtype, group_size: int) -> Buffer:
+    shape = squeezed(shape)
     row, copied = math.prod(shape[-1:]) * dtype.itemsize, group_size * VECTOR_BYTES
     # A copy's addresses stay simple if the group copies whole rows, or a row in whole turns.
     is_padded = row % (2 * SECTOR_BYTES) == 0 and 0 in (row % copied, copied % max(row, 1))

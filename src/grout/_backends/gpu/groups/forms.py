@@ -13,6 +13,7 @@ from collections.abc import Hashable, Iterator, Sequence
 from typing import NamedTuple
 
 from grout._backends.gpu.groups import products
+from grout._backends.gpu.groups.buffers import squeezed
 from grout._ir.batch_axes import BatchAxes
 from grout._ir.program import Op, Value
 from grout._ir.unrolling import tables
@@ -93,6 +94,8 @@ def options_of(op: Op, batch: BatchAxes, size: int, *, has_known_indices: bool) 
     shapes = [batch.element(x) for x in op.values]
     if product := products.product_of(op, shapes, size):
         options.append(Option((IN_MEMORY,) * 2, (IN_MEMORY,), product.cost))
+    if _is_squeeze(op, batch):
+        options.append(Option((IN_MEMORY,), (IN_MEMORY,), _MOVE))
     if op.name in FACTORIZATIONS and math.prod(shapes[0]) == (n := shapes[0][-1]) ** 2:
         form = along(shapes[0], FACTORIZATIONS[op.name], size)
         if form != WHOLE and shapes[0][-2] == n:
@@ -100,6 +103,15 @@ def options_of(op: Op, batch: BatchAxes, size: int, *, has_known_indices: bool) 
             cost = n * (n * each / 2 + BARRIER + _FUNCTION)
             options.append(Option((form,), (form, *[WHOLE] * (len(op.outputs) - 1)), cost))
     return options
+
+
+def _is_squeeze(op: Op, batch: BatchAxes) -> bool:
+    """Whether it only adds axes of size 1 to a matrix, or takes some away."""
+    if op.name not in ("squeeze", "reshape", "broadcast_in_dim") or op.masks:
+        return False
+    before, after = (squeezed(batch.element(x)) for x in op.values)
+    order = list(op.params.get("broadcast_dimensions") or op.params.get("dimensions") or ())
+    return order == sorted(order) and before == after and len(before) == 2
 
 
 def _divisions(op: Op, batch: BatchAxes, size: int) -> Iterator[list[Form]]:

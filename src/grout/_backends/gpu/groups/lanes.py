@@ -31,6 +31,7 @@ from grout._ir.unrolling.loops import index_along, size_node
 from grout._ir.unrolling.rules import UNROLLINGS, Site, each, tabulate
 from grout._ir.unrolling.tables import Table
 from grout._loops.array_loop import ROW, Access, ArrayLoop
+from grout._loops.task import Shape
 
 _MAX_LOADED_SCALARS = 2**14
 
@@ -114,8 +115,9 @@ class _Lane:
     def apply(self, op: Op, option: Option) -> None:
         shapes = list(map(self.element, op.values))
         if option.outputs[0] == IN_MEMORY:
-            product = products.product_of(op, shapes, self.size)
-            assert product is not None
+            if (product := products.product_of(op, shapes, self.size)) is None:
+                self.stored[op.outputs[0]] = self.buffer(op.inputs[0])
+                return
             lhs, rhs = map(self.buffer, op.inputs)
             self.stored[op.outputs[0]] = result = self._new_buffer(shapes[-1], op.dtype)
             result.product = product, lhs, rhs
@@ -141,7 +143,7 @@ class _Lane:
         for k in sorted(range(len(op.inputs)), key=size):
             value, form = op.inputs[k], option.inputs[k]
             if is_table(self.loop, op, k):
-                args[k] = self._table(self.stored[value], form)
+                args[k] = self._table(self.stored[value], self.element(value), form)
                 continue
             # With the smaller factor at hand, each scalar of the other is used up as it arrives.
             first = [x for arg in args.values() if op.name == "dot_general" for x in arg.flat]
@@ -164,8 +166,8 @@ class _Lane:
             dataclasses.replace(op, inputs=twins[:count], outputs=twins[count:]), args, sizes, axes
         )
 
-    def _table(self, buffer: Buffer, form: Form) -> Table:
-        shape, (offsets, stride) = form.part(buffer.shape), _steps(buffer, form)
+    def _table(self, buffer: Buffer, whole: Shape, form: Form) -> Table:
+        shape, (offsets, stride) = form.part(whole), _steps(buffer, whole, form)
         first = size_node(0) if form == WHOLE else index_along(LaneAxis(form.lanes)) * stride
         strides = tuple(step for step, n in zip(offsets, shape, strict=True) if n != 1)
         return _DividedTable(shape, variable(buffer, buffer.dtype), strides=strides, first=first)
@@ -178,7 +180,7 @@ class _Lane:
                 return array
             if own == WHOLE and (part := self._picked(array, form)) is not None:
                 return part
-        return self._loaded(self.buffer(value), form, after)
+        return self._loaded(self.buffer(value), self.element(value), form, after)
 
     def buffer(self, value: Value) -> Buffer:
         if value not in self.stored:
@@ -189,21 +191,20 @@ class _Lane:
         if not (buffer := self.buffer(value)).is_global:
             return buffer
         form = forms.forms_of(value, self.loop.batch, self.size)[0]
-        return self._filled(buffer.shape, buffer.dtype, form, self._loaded(buffer, form))
+        return self._filled(self.element(value), value.dtype, form, self.get(value, form))
 
     def _share(self, lanes: int, vector: np.ndarray) -> np.ndarray:
-        buffer = self._filled((lanes, len(vector)), vector[0].dtype, Form(0, lanes), vector[None])
-        return self._loaded(buffer, WHOLE)
+        shape = lanes, len(vector)
+        buffer = self._filled(shape, vector[0].dtype, Form(0, lanes), vector[None])
+        return self._loaded(buffer, shape, WHOLE)
 
-    def _new_buffer(self, shape: tuple[int, ...], dtype: np.dtype) -> Buffer:
+    def _new_buffer(self, shape: Shape, dtype: np.dtype) -> Buffer:
         self.buffers.append(shared_buffer(shape, dtype, self.size))
         return self.buffers[-1]
 
-    def _filled(
-        self, shape: tuple[int, ...], dtype: np.dtype, form: Form, array: np.ndarray
-    ) -> Buffer:
+    def _filled(self, shape: Shape, dtype: np.dtype, form: Form, array: np.ndarray) -> Buffer:
         buffer = self._new_buffer(shape, dtype)
-        steps, stride = _steps(buffer, form)
+        steps, stride = _steps(buffer, shape, form)
         view, width = View(buffer, form.lanes, stride), buffer.width(stride)
         scalars: dict[int, Any] = {
             _offset(index, steps): array[index] for index in np.ndindex(*array.shape)
@@ -223,11 +224,11 @@ class _Lane:
         self.views.append(View(buffer, lanes, stride, after))
         return self.views[-1]
 
-    def _loaded(self, buffer: Buffer, form: Form, after: Nodes = ()) -> np.ndarray:
-        steps, stride = _steps(buffer, form)
-        view, part = self._view(buffer, form.lanes, stride, after), form.part(buffer.shape)
+    def _loaded(self, buffer: Buffer, shape: Shape, form: Form, after: Nodes = ()) -> np.ndarray:
+        steps, stride = _steps(buffer, shape, form)
+        view, part = self._view(buffer, form.lanes, stride, after), form.part(shape)
         if math.prod(part) > _MAX_LOADED_SCALARS:
-            raise Declined(f"each thread would read all of an array of shape {buffer.shape}")
+            raise Declined(f"a group would read all of an array of shape {shape} in each thread")
         return tabulate(part, lambda i: variable(Place(view, _offset(i, steps)), buffer.dtype))
 
     def _picked(self, array: np.ndarray, form: Form) -> np.ndarray | None:
@@ -258,9 +259,10 @@ class _Lane:
         return None if any(x is None for x in part.flat) else part
 
 
-def _steps(buffer: Buffer, form: Form) -> tuple[list[int], int]:
+def _steps(buffer: Buffer, shape: Shape, form: Form) -> tuple[list[int], int]:
     """Returns the strides within a lane's part, and the one from lane to lane."""
-    strides = buffer.strides
+    rest = iter(buffer.strides)
+    strides = [0 if n == 1 else next(rest) for n in shape]
     steps = [n * form.lanes if d == form.dim else n for d, n in enumerate(strides)]
     return steps, 0 if form == WHOLE else strides[form.dim]
 

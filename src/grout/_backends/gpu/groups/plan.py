@@ -31,7 +31,7 @@ _MAX_BLOCKS = 32
 # A lone warp issues an instruction this often. A multiprocessor with enough warps issues this many.
 _NANOSECONDS_ALONE, _PER_NANOSECOND = 1.2, 4.5
 # The card's memory answers after this long.
-_MEMORY_NANOSECONDS, _MAX_AHEAD = 800, 4
+_MEMORY_NANOSECONDS, _MAX_AHEAD, _CROWDED_AHEAD = 800, 4, 2
 # A constant that finds no register is loaded at every step, for as much as this many instructions.
 _RELOAD = 4
 
@@ -71,8 +71,10 @@ class GroupPlan:
 
     @functools.cached_property
     def streams(self) -> Mapping[Buffer, int]:
-        """Each one's offset in a slot of the ring."""
+        """Each one's offset in a slot of the ring. A single step needs no ring."""
         copied = [x for x in self.step.sources if not x.is_global]
+        if self.loop.steps == 1:
+            return {x: self.step.offsets[x] for x in copied}
         return dict(zip(copied, itertools.accumulate([0, *(x.room for x in copied)]), strict=False))
 
     @property
@@ -81,7 +83,7 @@ class GroupPlan:
 
     @functools.cached_property
     def slot_bytes(self) -> int:
-        return sum(x.room for x in self.streams)
+        return sum(x.room for x in self.streams if x not in self.step.offsets)
 
     @property
     def ring_bytes(self) -> int:
@@ -121,7 +123,7 @@ def plan_groups(loop: ArrayLoop, demand: Demand, gpu: Gpu) -> GroupPlan:
         raise Declined(f"a group would do {work}, which XLA spreads over more threads")
     lane = lanes.unroll(loop, division)
     start = schedule(lane.start, (), lane.buffers)
-    step = schedule(lane.updates, lane.writes, lane.buffers)
+    step = schedule(lane.updates, lane.writes, lane.buffers, has_ring=loop.steps > 1)
     end = schedule((), lane.last_writes, lane.buffers)
     limit = _register_limit(division.size)
     if step.registers > 3 * limit:
@@ -129,7 +131,9 @@ def plan_groups(loop: ArrayLoop, demand: Demand, gpu: Gpu) -> GroupPlan:
     kept = _kept_loads(loop, step, limit - step.registers - _ADDRESS_REGISTERS)
     is_crowded = demand.chunks * loop.sequences * division.size > 256 * gpu.multiprocessors
     wanted = ceil_div(_MEMORY_NANOSECONDS, int(division.cost * _NANOSECONDS_ALONE) + 1)
-    for ahead in range(min(wanted, 2 if is_crowded else _MAX_AHEAD, loop.steps), 0, -1):
+    for ahead in range(
+        min(wanted, _CROWDED_AHEAD if is_crowded else _MAX_AHEAD, loop.steps), 0, -1
+    ):
         plan = GroupPlan(
             loop, division.size, lane.carry, start, step, end, kept, ahead, nanoseconds
         )
@@ -157,8 +161,14 @@ def group_sizes(loop: ArrayLoop) -> list[int]:
     sizes = {n // k for n in extents for k in (1, 2, 3, 4) if n % k == 0}
     for op, size in itertools.product(loop.program.ops, (64, 128, 256)):
         sizes |= {size} if product_of(op, list(map(loop.batch.element, op.values)), size) else set()
-    rounded = lambda n: n if n <= WARP_THREADS else ceil_div(n, WARP_THREADS) * WARP_THREADS
-    return sorted({min(max(rounded(n), MIN_SIZE), MAX_SIZE) for n in sizes or {MIN_SIZE}})
+    return sorted({_filled_up(min(max(n, MIN_SIZE), MAX_SIZE)) for n in sizes or {MIN_SIZE}})
+
+
+def _filled_up(size: int) -> int:
+    """Gives a group the threads that would otherwise be idle. They help it to copy."""
+    if size > WARP_THREADS:
+        return ceil_div(size, WARP_THREADS) * WARP_THREADS
+    return WARP_THREADS // (WARP_THREADS // size)
 
 
 def _register_limit(size: int) -> int:
@@ -183,7 +193,7 @@ def _nanoseconds(loop: ArrayLoop, division: Division, demand: Demand, gpu: Gpu) 
         sum(map(loop.element_bytes, values))
         for values in (loop.streams, [x for x, _ in loop.writes])
     )
-    shared = threads // size * (min(2, loop.steps) * read + written)
+    shared = threads // size * (2 * read + written if loop.steps > 1 else read + written // 2)
     if free < 0 or shared > gpu.shared_bytes_per_block:
         return math.inf
     copies = 3 * ((read + written) / (size * VECTOR_BYTES) + len(loop.streams) + len(loop.writes))

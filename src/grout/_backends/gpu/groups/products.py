@@ -34,15 +34,15 @@ class Matrix(NamedTuple):
     space: int
     address: Index
     strides: Sequence[int]
-    """Of the buffer's dimensions, in scalars."""
+    """In scalars."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Product:
     sizes: tuple[int, int, int]
     """The result's rows and columns, and the contracted size."""
-    dims: Sequence[tuple[int, int]]
-    """Each factor's free and contracted dimension, and the result's two."""
+    is_transposed: Sequence[bool]
+    """Whether each factor's contracted dimension is its first."""
     on_tensor_cores: bool
     workers: tuple[int, int]
 
@@ -78,13 +78,13 @@ def product_of(op: Op, shapes: Sequence[Sequence[int]], group_size: int) -> Prod
     counts = list(map(len, (*wide, *inner, *free)))
     if counts != [2, 2, 2, 1, 1, 1, 1] or any(x.dtype != FLOAT for x in op.values):
         return None
-    dims = [(*free[0], *inner[0]), (*free[1], *inner[1]), tuple(wide[2])]
+    is_transposed = [inner[k] < free[k] for k in range(2)]
     sizes = (*(shapes[2][d] for d in wide[2]), shapes[0][inner[0][0]])
     found = []
     for on_tensor_cores in {False, _allows_tf32(op.params["precision"])}:
         count = group_size // (WARP_THREADS if on_tensor_cores else 1)
         for down in (n for n in range(1, count + 1) if count % n == 0):
-            x = Product(sizes, dims, on_tensor_cores, (down, count // down))  # type: ignore[arg-type]
+            x = Product(sizes, is_transposed, on_tensor_cores, (down, count // down))  # type: ignore[arg-type]
             divides = zip(sizes, x.tile, (*x.workers, 1), strict=True)
             if all(n >= _MIN_SIZE and n % (t * w) == 0 for n, t, w in divides):
                 found += [x] * (x.sums <= _MAX_SUMS)
@@ -99,10 +99,8 @@ def _allows_tf32(precision: Any) -> bool:
 
 def emit(product: Product, matrices: Sequence[Matrix], lane: Index) -> None:
     """`matrices` are the two factors and the result."""
-    lhs, rhs, out = (
-        x._replace(strides=[x.strides[d] for d in dims])
-        for x, dims in zip(matrices, product.dims, strict=True)
-    )
+    pairs = zip(matrices, (*product.is_transposed, False), strict=True)
+    lhs, rhs, out = (x._replace(strides=x.strides[::-1]) if flips else x for x, flips in pairs)
     worker = _Warp(lane) if product.on_tensor_cores else _Thread(lane)
     starts = [
         [(own + k * count) * size for k in range(tiles)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -23,6 +24,8 @@ from grout._loops.wide_scan import Indices, Scan
 RADIX = 8
 # A larger combine is limited by arithmetic and not by memory, so a radix of 2 serves it as well.
 _MAX_TRIED_SCALARS, _MAX_TRIED_OPERATIONS = 300, 10_000
+# JAX's tree moves its elements this many times, and thrice more for each kernel of its combine.
+_TREE_PASSES, _LAUNCH_NANOSECONDS = 8, 3000
 _COSTLY = {"lu", "cholesky", "qr", "triangular_solve"}
 
 
@@ -34,8 +37,12 @@ class SweepKernel:
     @staticmethod
     def of(tree: Tree, loop: ArrayLoop, captured: Sequence[Any]) -> "SweepKernel":
         sweeps = tree.up() + tree.down()
-        demand = Demand(len(sweeps), sum(x.chunks for x in sweeps))
-        return SweepKernel(plan_groups(loop, demand, card.current()), captured)
+        gpu, launches = card.current(), card.xla_launches(loop.program)
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in tree.scan.leaves)
+        in_xla = card.nanoseconds_to_move(size * (_TREE_PASSES + 3 * launches), gpu)
+        in_xla += len(sweeps) * (1 + launches) * _LAUNCH_NANOSECONDS
+        demand = Demand(len(sweeps), sum(x.chunks for x in sweeps), in_xla / loop.steps)
+        return SweepKernel(plan_groups(loop, demand, gpu), captured)
 
     def run(
         self, consts: Leaves, arrays: Leaves, sweeps: Sequence[Sweep], is_for_export: bool

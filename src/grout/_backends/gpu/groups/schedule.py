@@ -36,7 +36,7 @@ class Schedule:
     instructions: Sequence[Any]
     results: Nodes
     offsets: Mapping[Buffer, int]
-    """Of the buffers that the group fills, in bytes."""
+    """Of the buffers outside the ring, in bytes."""
     registers: int
     """The most scalars that are live at once."""
 
@@ -59,8 +59,13 @@ def fetch_of(node: Node) -> Fetch | None:
 
 
 def schedule(
-    results: Nodes, writes: Sequence[tuple[Buffer, Access]], buffers: Sequence[Buffer]
+    results: Nodes,
+    writes: Sequence[tuple[Buffer, Access]],
+    buffers: Sequence[Buffer],
+    *,
+    has_ring: bool = True,
 ) -> Schedule:
+    """Without a ring, the rows that are copied in are placed like other buffers."""
     roots = [*results, *itertools.starmap(Write, writes)]
     live = set(graph.ordered(roots, _needs))
     # Exchanges keep the program's order. Between them, a value is computed when it is first needed.
@@ -78,8 +83,8 @@ def schedule(
         filled = _buffers_filled(item)
         unfenced.update(filled)
         for buffer in (*read, *filled):
-            if not buffer.source:
-                lives.setdefault(buffer, [barriers, barriers])[1] = barriers
+            if not buffer.source or not (has_ring or buffer.is_global):
+                lives.setdefault(buffer, [0 if buffer.source else barriers, 0])[1] = barriers
     return Schedule(instructions, results, _allocate(lives), _most_live(instructions, results))
 
 
@@ -142,7 +147,7 @@ def _allocate(lives: Mapping[Buffer, Sequence[int]]) -> dict[Buffer, int]:
     """Two buffers share a place if a barrier lies between their lives."""
     offsets: dict[Buffer, int] = {}
     taken: list[Buffer] = []
-    for buffer, (first, _) in lives.items():
+    for buffer, (first, _) in sorted(lives.items(), key=lambda life: life[1][0]):
         taken = sorted((x for x in taken if lives[x][1] >= first), key=offsets.__getitem__)
         offset = 0
         for other in taken:

@@ -14,8 +14,10 @@ from grout._backends.gpu.layers.outputs import stored_dtype
 from grout._backends.gpu.layers.schedule import Schedule
 from grout._backends.gpu.layers.search import best_schedule
 from grout._fusion.fuse import LayerPlan
-from grout._fusion.layer import Layer
+from grout._fusion.indices import TIME
+from grout._fusion.layer import Layer, Output
 from grout._ir.node import is_complex
+from grout._ir.widen import DOUBLE
 from grout._rewrite.traits import REDUCTIONS
 
 _REDUCERS = {join.__name__: getattr(lax, name) for name, join in REDUCTIONS.items()}
@@ -48,8 +50,12 @@ def _run(
         )
         for x in layer.outputs
     ]
-    found = zip(layer.outputs, call_kernel(kernel, [], arrays, types, is_for_export), strict=True)
-    return [
-        parts[0] if len(parts) == 1 else _REDUCERS[str(x.reduction)](parts, (0,)).astype(x.dtype)
-        for x, parts in found
-    ]
+    return list(map(_joined, layer.outputs, call_kernel(kernel, [], arrays, types, is_for_export)))
+
+
+def _joined(output: Output, parts: jax.Array) -> jax.Array:
+    if len(parts) == 1:
+        return parts[0]
+    if output.reduction == "add" and TIME in output.reduced:  # XLA may add them one by one.
+        parts = parts.astype(DOUBLE.get(parts.dtype, parts.dtype))
+    return _REDUCERS[str(output.reduction)](parts, (0,)).astype(output.dtype)
