@@ -53,6 +53,7 @@ SAMPLED = (
     "tests/scan/test_unrolling.py::*",
     "tests/layers/*",
     "tests/loops/*",
+    "tests/wide/*",
     "tests/test_proofs.py::*",
     "tests/catalogue/test_entries.py::*",  # `grout check` runs every entry on every release.
 )
@@ -89,7 +90,9 @@ def own_cache(tmp_path_factory):
 
 
 # These run grout's own kernels alone. Pallas's, and stores across a cluster, need a newer card.
-OWN_KERNELS = tuple(f"tests/{x}" for x in ("scan/", "loops/", "layers/", "report/", "test_cards"))
+OWN_KERNELS = tuple(
+    f"tests/{x}" for x in ("scan/", "loops/", "layers/", "wide/", "report/", "test_cards")
+)
 
 
 def pytest_runtest_setup(item):

@@ -138,14 +138,18 @@ def test_a_gradient_stores_one_row_for_each_step_where_jax_stores_three():
 
 
 def stencil(x):
-    return lax.scan(lambda u, _: (jnp.roll(u, 1) - u, None), x.ravel(), length=99)[0]
+    return lax.scan(lambda u, _: (jnp.roll(u, 1) - u, None), x.repeat(999), length=9)[0]
+
+
+def centred(x):
+    return lax.scan(lambda h, x: (h - h.max() + x, None), x.repeat(999), x[:, 0])[0]
 
 
 LEFT_ALONE = {
-    "interact": lambda x: lax.scan(lambda h, x: (h - h.mean() + x, None), x.ravel(), x[:, 0])[0],
+    "interact": centred,
     "works across": stencil,
-    "`dot_general` works across": lambda x: dense_cell(jnp.eye(320), x.reshape(1, -1).repeat(9, 0)),
-    "multiplies matrices": lambda x: dense_cell(jnp.eye(20), x.T[..., None] * x[:, 0]),
+    "`dot_general` works across": lambda x: dense_cell(jnp.eye(1600), x.repeat(45).reshape(9, -1)),
+    "multiplies matrices": lambda x: dense_cell(jnp.eye(160), x.repeat(400).reshape(5, 160, 160)),
     "only 3 steps": lambda x: neuron(x[:3]),
     "`fft`": lambda x: lax.scan(lambda h, x: (jnp.fft.fft(h + x).real, h), x[0], x)[1],
     "`pure_callback`": lambda x: lax.map(lambda x: jax.pure_callback(np.sin, x, x), x),

@@ -1,10 +1,19 @@
 """Loops under `grout.fast`, against stock JAX: in the simulator, and on a GPU."""
 
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from jax import lax
 
-from support.loops import DIFFERENTIABLE, OTHERS, PATHS, assert_fuses, gradient_of, uniform
+from support.loops import (
+    DIFFERENTIABLE,
+    OTHERS,
+    PATHS,
+    assert_fuses,
+    gradient_of,
+    run_fast,
+    uniform,
+)
 
 pytestmark = pytest.mark.usefixtures("stock")
 PROGRAMS = DIFFERENTIABLE | OTHERS
@@ -29,3 +38,11 @@ def test_a_float8_carry_rounds_as_in_xla(dtype, path):
     step = lambda h, x: ((h.astype("float32") * 0.75 + x.astype("float32")).astype(dtype),) * 2
     program = lambda x: lax.scan(step, x[0], x)[1].astype("float32")
     assert_fuses(path, program, uniform(20, 6).astype(jnp.dtype(dtype)), tolerance=0)
+
+
+@pytest.mark.parametrize("path", PATHS)
+def test_softplus_is_within_four_units_in_the_last_place(path):
+    x = np.float32([0, np.inf, -np.inf, np.nan, *(-(2.0 ** np.linspace(-20, 6, 1020)))])
+    got, _ = run_fast(path, lambda x: lax.map(lambda x: jnp.logaddexp(x, 0), x), x.reshape(8, -1))
+    with np.errstate(invalid="ignore"):
+        np.testing.assert_allclose(np.ravel(got), np.logaddexp(np.float64(x), 0), 4 * 2.0**-23)

@@ -143,7 +143,8 @@ def spec(*shape):
     [
         (affine, (spec(999, 64),) * 2, "kernel", "one pass"),
         (CASES["hmm"].fn, spec(999, 4, 4), "kernel", "two passes"),
-        (jnp.matmul, spec(999, 64, 64), "portable", "4096 scalars"),
+        (jnp.matmul, spec(999, 64, 64), "kernel", "a group of"),
+        (jnp.matmul, spec(999, 256, 256), "portable", "65536 scalars"),
         (lambda a, b: jnp.fft.fft(a).real + b, spec(999, 4), "portable", "`fft`"),
         (lambda a, b: a + b[::-1], spec(999), "tree", "along the scan axis"),
         (nested_loops, spec(999), "portable", "loops unroll into"),
@@ -159,13 +160,13 @@ def test_the_plan_names_the_path_and_the_reason(fn, elems, path, words):
     assert plan.platforms["tpu"].path != "kernel"
 
 
-@pytest.mark.parametrize("size", [4, 8, 9])
+@pytest.mark.parametrize("size", [4, 8, 9, 256])
 def test_the_plan_agrees_with_the_lowering_and_the_export(size):
     grout.install(export_kernels=True)
     elems = spec(999, size, size)
     plans = grout.scan_plan(jnp.matmul, elems).platforms
     scan = jax.jit(lambda x: grout.associative_scan(jnp.matmul, x))
-    assert (plans["cuda"].path == "kernel") == (size <= 8)
+    assert (plans["cuda"].path == "kernel") == (size < 256)
     for platform in ("cuda", "tpu"):
         lowered = scan.trace(elems).lower(lowering_platforms=(platform,)).as_text()
         exported = jax.export.export(scan, platforms=[platform])(elems).mlir_module()

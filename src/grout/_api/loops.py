@@ -21,6 +21,7 @@ from grout._jax.marked_call import MarkedCall
 from grout._loops.array_steps import ArraySteps, array_steps
 from grout._loops.control_flow import Step, read_step
 from grout._loops.from_control_flow import serial_loops
+from grout._loops.loop import kept
 from grout._loops.residuals import with_rows_recomputed
 from grout._loops.serial_loop import SerialLoop
 from grout._loops.task import is_static
@@ -41,7 +42,8 @@ _MAX_OPERATIONS = 24_000
 _LARGE_PRODUCT, _LARGE_PRODUCT_FOR_GROUPS = 16, 128
 # A group is tried in place of a thread whose step is this slow, if each multiprocessor has few.
 _SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 800, 128
-_NANOSECONDS_PER_OPERATION = 1.2
+# A thread with wide rows has no registers to load them ahead, so it waits for memory.
+_NANOSECONDS_PER_OPERATION, _NANOSECONDS_PER_SCALAR_MOVED = 1.2, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -124,7 +126,10 @@ def read(eqn: Any, target: Target) -> Decision:
         return alone
     if isinstance(alone, str):
         grouped = _for_groups(eqn)
-        return grouped if not isinstance(grouped, str) or grouped.startswith("a group") else alone
+        if not isinstance(grouped, str):
+            return grouped
+        # A reason that is not about groups only repeats the thread's.
+        return f"{alone}, and {grouped}" if grouped.startswith("a group") else alone
     nanoseconds = sum(map(_nanoseconds_alone, alone.loops))
     grouped = _for_groups(eqn) if nanoseconds else ""
     is_faster = not isinstance(grouped, str) and grouped.plan.nanoseconds < nanoseconds
@@ -138,8 +143,10 @@ def _nanoseconds_alone(serial: SerialLoop) -> float:
     gpu, sequences = card.current(), math.prod(serial.frame[1:])
     if not is_static(sequences) or sequences >= _FEW_SEQUENCES * gpu.multiprocessors:
         return 0
-    nanoseconds = card.lone_operations(serial.loop.step.nodes, gpu) * _NANOSECONDS_PER_OPERATION
-    moves = [placement.placed[0] != 1 for _, placement in serial.inputs]
+    step, moves = serial.loop.step, [placement.placed[0] != 1 for _, placement in serial.inputs]
+    rows = [x.scalars for x in kept(serial.loop.operands, moves) if not x.is_table]
+    nanoseconds = card.lone_operations(step.nodes, gpu) * _NANOSECONDS_PER_OPERATION
+    nanoseconds += sum(map(len, (*rows, *step.results))) * _NANOSECONDS_PER_SCALAR_MOVED
     is_slow = nanoseconds > _SLOW_STEP_NANOSECONDS
     return nanoseconds if is_slow and not chunking(serial.loop, moves, serial.frame) else 0
 

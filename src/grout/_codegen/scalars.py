@@ -13,12 +13,18 @@ from grout._codegen.legalize import libdevice_symbol
 from grout._codegen.ptx import ptx
 from grout._codegen.types import mlir_type, shaped_like
 from grout._ir import formats, graph
-from grout._ir.node import COMPARISONS, Node, is_float
+from grout._ir.node import COMPARISONS, Node, is_float, is_log1p_of_fraction, polynomial, variable
 from grout._ir.subloops import Subloop
 
 _FLOAT_OPS = {"add": "addf", "sub": "subf", "mul": "mulf", "div": "divf", "neg": "negf"}
 # XLA uses these too. They are off by at most 2 units in the last place, and take no branch.
 _APPROXIMATE = {"div": "div.full", "sqrt": "sqrt.approx"}
+# A minimax fit of (log1p(x) - x) / x**2, from 0 to 1. The result is within 2 units in the last
+# place, in half of libdevice's instructions.
+_LOG1P_OF_FRACTION = (
+    *(-0.49999648, 0.33321324, -0.24857163, 0.19153652),
+    *(-0.13753796, 0.079204455, -0.03006574, 0.0053648106),
+)
 # "?" stands for s or u, by the type's signedness.
 _INTEGER_OPS = {
     **{"add": "addi", "sub": "subi", "mul": "muli", "div": "div?i", "rem": "rem?i"},
@@ -104,6 +110,9 @@ def _float_operation(node: Node, args: list[ir.Value], may_fuse: bool) -> ir.Val
         text = f"{_APPROXIMATE[node.op]}.f32 $0, {', '.join(['$1', '$2'][: len(args)])};"
         words = (arith.bitcast(integer_type(32), x) for x in args)
         return arith.bitcast(args[0].type, *ptx(text, *words, results=[32], effects="none"))
+    if is_log1p_of_fraction(node) and node.dtype == np.float32:
+        x = variable("fraction", node.dtype)
+        return emit([polynomial(x, _LOG1P_OF_FRACTION) * x * x + x], {x: args[0]})[0]
     if node.op in _FLOAT_OPS:
         flags = arith.FastMathFlags.contract if may_fuse else None
         return getattr(arith, _FLOAT_OPS[node.op])(*args, fastmath=flags)

@@ -6,7 +6,7 @@ and lets two traces of one combine share a compiled program.
 
 import threading
 import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import jax.numpy as jnp
@@ -128,6 +128,27 @@ def is_complex(dtype: Any) -> bool:
 
 def is_inexact(dtype: Any) -> bool:
     return is_float(dtype) or is_complex(dtype)
+
+
+def is_log1p_of_fraction(node: Node) -> bool:
+    """Whether it is log1p(exp(-abs(x))), as in `logaddexp` and `softplus`."""
+    for op in ("log1p", "exp", "neg", "abs"):
+        if node.op != op:
+            return False
+        node = node.args[0]
+        while node.op == "convert_element_type" and all(
+            is_float(x.dtype) for x in (node, *node.args)
+        ):
+            node = node.args[0]
+    return True
+
+
+def polynomial(x: Node, coefficients: Sequence[Node | float]) -> Node:
+    """The constant term is first."""
+    total = x.like(coefficients[-1])
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
 
 
 def part_dtype(dtype: np.dtype) -> np.dtype:

@@ -10,7 +10,7 @@ import numpy as np
 
 from grout._ir import graph
 from grout._ir.graph import Nodes
-from grout._ir.node import Node, apply, convert, where
+from grout._ir.node import Node, apply, convert, is_log1p_of_fraction, where
 
 FLOAT32 = np.dtype(np.float32)
 DOUBLE = {FLOAT32: np.dtype(np.float64), np.dtype(np.complex64): np.dtype(np.complex128)}
@@ -55,20 +55,12 @@ def widen(
                 is_near_1 = apply("abs", x) < 0.5
                 rounded = where(is_near_1, apply("expm1", x), apply("exp", x))
                 return wide(rounded) + where(is_near_1, args[0].like(1), args[0].like(0))
-            if _is_correction_of_logaddexp(node):
+            # This one is small wherever its rounding could build up.
+            if is_log1p_of_fraction(node) and node.args[0] in exponents:
                 return wide(apply("log1p", apply("exp", exponents[node.args[0]])))
         return apply(node.op, *args, detail=node.detail)
 
     return graph.interpret(roots, rule)
-
-
-def _is_correction_of_logaddexp(node: Node) -> bool:
-    """Whether it is log1p(exp(-abs(x))), which is small wherever its rounding could build up."""
-    for op in ("log1p", "exp", "neg", "abs"):
-        if node.op != op:
-            return False
-        node = node.args[0]
-    return True
 
 
 def measures_its_rounding(roots: Sequence[Node]) -> bool:

@@ -3,7 +3,7 @@
 import re
 
 _ACROSS = (
-    "give each sequence at most 256 scalars, and use `vmap` for the rest. Move whatever mixes the"
+    "give each sequence a smaller state, and use `vmap` for the rest. Move whatever mixes the"
     " sequences, such as a mean or a shift over the batch, out of the loop"
 )
 # The first pattern that a reason holds decides.
@@ -46,10 +46,10 @@ _ADVICE = {
         "write the combine for two single elements, and pass `jax.vmap` of it"
     ),
     r"symbolic size": "make constant the axes that the body works across",
+    r"works across|carries .*scalars|beside a batch": _ACROSS,
     r"an element has|closed over has|shared memory|more than \d+ parts": (
         "use a smaller element, such as a diagonal matrix for a full one"
     ),
-    r"works across|carries .*scalars|beside a batch": _ACROSS,
     r"share an array": "pass the array as the `scan`'s input, in place of indexing it in the body",
     r"summed at every step|exchange": "return each sequence's rows, and sum them after the loop",
     r"a step writes|written twice|follows its write|not known in advance": (

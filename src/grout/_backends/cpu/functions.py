@@ -9,7 +9,7 @@ import numpy as np
 
 from grout._ir import graph
 from grout._ir.graph import Nodes
-from grout._ir.node import Node, apply, bitcast, convert, where
+from grout._ir.node import Node, apply, bitcast, convert, is_log1p_of_fraction, polynomial, where
 
 # The first part is short enough that its product with any exponent is exact.
 _LN2_PARTS = {
@@ -24,13 +24,6 @@ _ERF_INV = (
     (2.83297682, 1.00167406, 0.00943887047, -0.0076224613, 0.00573950773, -0.00367342844,
      0.00134934322, 0.000100950558, -0.000200214257),
 )  # fmt: skip
-
-
-def _polynomial(x: Node, coefficients: Sequence[Node | float]) -> Node:
-    total = x.like(coefficients[-1])
-    for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
-    return total
 
 
 def _clamped(x: Node, low: float, high: float) -> Node:
@@ -65,7 +58,7 @@ def _exponential(x: Node) -> tuple[Node, Node]:
     x = _clamped(x, -1.2 * reach, reach + 0.25)
     whole, n = _rounded(x * math.log2(math.e))
     r, degree = x - whole * high - whole * low, 7 if x.dtype == np.float32 else 13
-    return n, r * r * _polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)]) + r
+    return n, r * r * polynomial(r, [1 / math.factorial(k) for k in range(2, degree + 1)]) + r
 
 
 def _scaled(x: Node, n: Node) -> Node:
@@ -91,7 +84,7 @@ def _tanh(x: Node) -> Node:
 
 def _log_near_1(s: Node, terms: int) -> Node:
     """Returns R, where log((1 + s) / (1 - s)) = 2s + sR."""
-    return s * s * _polynomial(s * s, [2 / (2 * k + 3) for k in range(terms)])
+    return s * s * polynomial(s * s, [2 / (2 * k + 3) for k in range(terms)])
 
 
 def _log(x: Node, correction: Node | None = None) -> Node:
@@ -117,21 +110,11 @@ def _log1p_of_fraction(x: Node) -> Node:
     return x - s * (x - _log_near_1(s, 6 if x.dtype == np.float32 else 16))
 
 
-def _is_fraction(x: Node) -> bool:
-    for op in ("exp", "neg", "abs"):
-        while x.op == "convert_element_type" and x.dtype.kind == x.args[0].dtype.kind == "f":
-            x = x.args[0]
-        if x.op != op:
-            return False
-        x = x.args[0]
-    return True
-
-
 def _erf_inv(x: Node) -> Node:
     w = -_log1p(-x * x)
     is_middle = w < 5
     coefficients = [where(is_middle, x.like(a), x.like(b)) for a, b in zip(*_ERF_INV, strict=True)]
-    slope = _polynomial(where(is_middle, w - 2.5, apply("sqrt", w) - 3), coefficients)
+    slope = polynomial(where(is_middle, w - 2.5, apply("sqrt", w) - 3), coefficients)
     return x * where(apply("abs", x).equals(1), x.like(np.inf), slope)
 
 
@@ -155,9 +138,9 @@ def _sine(op: str, x: Node) -> Node:
     series = lambda first: [
         (-1) ** (k // 2) / math.factorial(k) for k in range(first, 11 if is_single else 19, 2)
     ]
-    sine = r * (r * r) * _polynomial(r * r, series(3)) + r
+    sine = r * (r * r) * polynomial(r * r, series(3)) + r
     n = n + 1 if op == "cos" else n
-    size = where((n & 1).equals(0), sine, r * r * _polynomial(r * r, series(2)) + 1)
+    size = where((n & 1).equals(0), sine, r * r * polynomial(r * r, series(2)) + 1)
     is_large = apply("abs", x) > (2.0**16 if is_single else 2.0**30)
     result = where((n & 2).equals(0), size, -size)
     result = where(x.equals(0), x, result) if op == "sin" else result
@@ -185,7 +168,7 @@ def expanded(roots: Sequence[Node]) -> Nodes:
     """A `sin` or a `cos` that is left has a second argument, which says where it is needed."""
 
     def rule(node: Node, args: list[Node]) -> Node:
-        if node.op == "log1p" and _is_fraction(node.args[0]):
+        if is_log1p_of_fraction(node):
             return _log1p_of_fraction(*args)
         if is_expanded(node):
             return (_ANY_WIDTH | _FLOAT32_ONLY)[node.op](*args)

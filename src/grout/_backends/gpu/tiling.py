@@ -26,7 +26,7 @@ TILE_BYTES = 32 * 1024
 THREADS = 128
 MAX_RUN = 64
 # A tile that looks back spends longer between its load and its store, so it pays to be larger.
-MAX_LOOKING_RUN = 128
+MAX_LOOKING_RUN, _LOOKING_TILE_BYTES = 128, 72 * 1024
 MAX_RADIX = 32
 # A tree with fewer branches is deep, and takes more scratch.
 _MIN_RADIX = 8
@@ -121,7 +121,7 @@ def choose_tiling(
     is_unaligned = tiling.width < inner and geometry.columns.factor * widest % alignment != 0
     if (blocks < blocks_to_fill(gpu) or is_unaligned) and tiles > 4 and tiling.groups > 1:
         is_large = not is_unaligned and _fills_many_times(gpu, blocks * tiles)
-        return _looking_back(tiling, least_run, gpu.prefetch_bytes // size if is_large else 0)
+        return _looking_back(tiling, least_run, size, gpu.prefetch_bytes if is_large else 0)
     return _walking(tiling, least_run, gpu, size, blocks)
 
 
@@ -155,16 +155,17 @@ def _tile(
     return Tiling(rows, groups, width, run, unroll), max(unroll, vector)
 
 
-def _looking_back(tiling: Tiling, least_run: int, prefetch_elements: int) -> Tiling:
+def _looking_back(tiling: Tiling, least_run: int, size: int, prefetch_bytes: int) -> Tiling:
     """The schedule for few sequences: each tile goes to another block."""
     groups, run = tiling.groups, tiling.run
     if groups < _MIN_RADIX and run % (2 * least_run) == 0:
         groups, run = 2 * groups, run // 2
     tiling = dataclasses.replace(tiling, groups=groups, run=run, radix=min(groups, MAX_RADIX))
-    if not prefetch_elements:
+    if not prefetch_bytes:
         return tiling
-    run = min(2 * run, MAX_LOOKING_RUN)
-    prefetch_tiles = max(1, prefetch_elements // (run * tiling.threads))
+    growth = max(2, power_of_two(_LOOKING_TILE_BYTES / (run * tiling.threads * size)))
+    run = min(growth * run, MAX_LOOKING_RUN)
+    prefetch_tiles = max(1, prefetch_bytes // (run * tiling.threads * size))
     return dataclasses.replace(tiling, run=run, prefetch_tiles=prefetch_tiles)
 
 

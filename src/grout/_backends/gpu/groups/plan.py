@@ -119,8 +119,8 @@ def plan_groups(loop: ArrayLoop, demand: Demand, gpu: Gpu) -> GroupPlan:
     if math.isinf(nanoseconds):
         raise Declined("a group of threads lacks the registers or the shared memory for it")
     if division.cost > MAX_COST or nanoseconds > demand.limit:
-        work = f"{division.cost:.0f} operations in each of {division.size} threads"
-        raise Declined(f"a group would do {work}, which XLA spreads over more threads")
+        work = f"{division.cost:.0f} operations in each"
+        raise Declined(f"a group of {division.size} threads would be slower than XLA, with {work}")
     lane = lanes.unroll(loop, division)
     start = schedule(lane.start, (), lane.buffers)
     step = schedule(lane.updates, lane.writes, lane.buffers, has_ring=loop.steps > 1)
@@ -147,9 +147,9 @@ def _check(loop: ArrayLoop) -> None:
         raise Declined(f"it reads and writes {len(loop.layouts)} arrays")
     for op in loop.program.ops:
         if op.name in ("while_start", "while_end") or op.name not in UNROLLINGS:
-            raise Declined("it has a loop inside, at which a group's threads could part")
+            raise Declined("a group's threads could part at the inner loop")
     if any(is_complex(x.dtype) for x in loop.batch.axes):
-        raise Declined("groups of threads do not exchange complex numbers")
+        raise Declined("a group of threads takes no complex numbers")
 
 
 def group_sizes(loop: ArrayLoop) -> list[int]:
