@@ -1,4 +1,4 @@
-"""Fits and smooths a real series with a parallel Kalman filter, and checks both against statsmodels.
+"""Fits and smooths a real series with a parallel Kalman filter, and compares with statsmodels.
 
     grout run --fast examples/kalman_smoother.py
 

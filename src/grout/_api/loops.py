@@ -43,7 +43,7 @@ _LARGE_PRODUCT, _LARGE_PRODUCT_FOR_GROUPS = 16, 128
 # A group is tried in place of a thread whose step is this slow, if each multiprocessor has few.
 _SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 800, 128
 # A thread with wide rows has no registers to load them ahead, so it waits for memory.
-_NANOSECONDS_PER_OPERATION, _NANOSECONDS_PER_SCALAR_MOVED = 1.2, 8
+_NANOSECONDS_PER_OPERATION, _NANOSECONDS_PER_SCALAR_MOVED = 0.8, 8
 
 
 @dataclasses.dataclass(frozen=True)
@@ -145,8 +145,9 @@ def _nanoseconds_alone(serial: SerialLoop) -> float:
         return 0
     step, moves = serial.loop.step, [placement.placed[0] != 1 for _, placement in serial.inputs]
     rows = [x.scalars for x in kept(serial.loop.operands, moves) if not x.is_table]
+    rows += kept(step.results, [not x.is_final for x in serial.loop.results])
     nanoseconds = card.lone_operations(step.nodes, gpu) * _NANOSECONDS_PER_OPERATION
-    nanoseconds += sum(map(len, (*rows, *step.results))) * _NANOSECONDS_PER_SCALAR_MOVED
+    nanoseconds += sum(map(len, rows)) * _NANOSECONDS_PER_SCALAR_MOVED
     is_slow = nanoseconds > _SLOW_STEP_NANOSECONDS
     return nanoseconds if is_slow and not chunking(serial.loop, moves, serial.frame) else 0
 
