@@ -108,7 +108,7 @@ def with_gradient(name, workload):
 
 SUITES = {
     "scans": {
-        **{name: scan(name) for name in ("mat12", "mat64", "kalman8", "mat7_grad", "hmm4_grad")},
+        **{name: scan(name) for name in scan_workloads.WIDE},
         "mat64_tf32": dataclasses.replace(scan("mat64", fn=jnp.matmul), precision="default"),
     },
     "dynamax": {

@@ -151,9 +151,6 @@ MATRICES = {
     "kalman4": Workload(kalman, kalman_elements, (2**20, 4)),
     "mat6": Workload(matmul, stochastic, (2**20, 6, 6)),
     "mat8": Workload(matmul, stochastic, (2**20, 8, 8)),
-    "mat12": Workload(matmul, stochastic, (2**18, 12, 12)),
-    "mat64": Workload(matmul, stochastic, (2**13, 64, 64)),
-    "kalman8": Workload(kalman, kalman_elements, (2**16, 8)),
 }
 GRADIENTS = {
     "gated_grad": gated((8, 8192, 1536), 1, is_gradient=True),
@@ -161,6 +158,12 @@ GRADIENTS = {
     "mat2_grad": Workload(matmul, stochastic, (2**24, 2, 2), is_gradient=True),
     "mat4_grad": Workload(matmul, stochastic, (2**22, 4, 4), is_gradient=True),
     "mat6_grad": Workload(matmul, stochastic, (2**20, 6, 6), is_gradient=True),
+}
+# These take a group of threads. fitting.py times them too, and has the errors of the gradients.
+WIDE = {
+    "mat12": Workload(matmul, stochastic, (2**18, 12, 12)),
+    "mat64": Workload(matmul, stochastic, (2**13, 64, 64)),
+    "kalman8": Workload(kalman, kalman_elements, (2**16, 8)),
     "mat7_grad": Workload(matmul, stochastic, (2**20, 7, 7), is_gradient=True),
     "hmm4_grad": dataclasses.replace(MATRICES["hmm4_log"], is_gradient=True),
 }
@@ -186,6 +189,7 @@ SUITES = {
     "awkward": AWKWARD,
     "gradients": GRADIENTS,
     "matrices": MATRICES,
+    "wide": WIDE,
     "cumulative": CUMULATIVE,
 }
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
