@@ -96,7 +96,7 @@ def test_a_dense_cell_and_its_gradient_get_a_group_unasked():
 def test_a_cell_that_fills_the_card_with_products_is_left_to_xla():
     specs = [jax.ShapeDtypeStruct(x, "f") for x in ((128, 128), (50, 2**16, 128))]
     (reason,) = decisions_about(wide.rnn, *specs)
-    assert "group of" not in reason
+    assert "would be slower than XLA" in reason
 
 
 STEPS = [

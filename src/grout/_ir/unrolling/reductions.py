@@ -18,6 +18,8 @@ _REDUCERS = {
     **{"reduce_and": "bitwise_and", "reduce_or": "bitwise_or", "reduce_xor": "bitwise_xor"},
 }
 _MAX_TERMS = 20_000
+# A longer sort would take seconds to unroll, only to be too slow for a thread.
+_MAX_SORTED = 100
 _CUMULATIVE = {"cumsum": "add", "cumprod": "mul", "cummax": "max", "cummin": "min"}
 
 
@@ -137,6 +139,8 @@ def _stably_sorted(
 ) -> list[tuple[Node, ...]]:
     """An insertion sort of compare-and-swaps."""
     items = list(zip(*lines, strict=True))
+    if len(items) > _MAX_SORTED:
+        raise Declined(f"the function sorts {len(items)} scalars, and {_MAX_SORTED} fit a thread")
     for end in range(1, len(items)):
         for i in range(end, 0, -1):
             earlier, later, swap = items[i - 1], items[i], constant(False, BOOL)
