@@ -19,6 +19,8 @@ from fitting_workloads import SUITES, WORKLOADS
 import grout
 
 CONTENDERS = ("grout", "stock", "float64")
+# XLA aborts while it fuses some of these products in float64. The reference needs no speed.
+REFERENCE_OPTIONS = {"xla_gpu_enable_triton_gemm": False, "xla_gpu_autotune_level": 0}
 # The error is taken over at most this many scalars of each result, spread evenly.
 SAMPLES = 2**18
 # Under this, launching a scan's kernels takes longer than running them.
@@ -48,7 +50,8 @@ def measure(job):
         args, copy = jax.device_put(workload.data()), measuring.Copy()
         if contender == "float64":
             jax.config.update("jax_enable_x64", True)
-            return Run(sample(jax.jit(workload.program)(*jax.tree.map(np.float64, args))))
+            exact = jax.jit(workload.program, compiler_options=REFERENCE_OPTIONS)
+            return Run(sample(exact(*jax.tree.map(np.float64, args))))
         if contender == "grout":
             grout.install(fast=True)
         measuring.compiled(lambda x: jax.lax.map(jax.lax.sin, x), np.ones(9, "f"))  # It imports.

@@ -114,10 +114,9 @@ SUITES = {
     "dynamax": {
         **{f"kalman{n}_grad": dynamax_kalman("lgssm_filter", n, 1000) for n in (4, 8)},
         **{f"hmm{n}_grad": dynamax_hmm("hmm_filter", n, 4000) for n in (16, 64)},
-        # With 8 states, XLA aborts while it compiles stock JAX's program.
+        # XLA aborts while it compiles stock JAX's filter for 8 states, or its HMM for 2**16 steps.
         "parallel_kalman4_grad": dynamax_kalman("parallel_lgssm_filter", 4, 2**16),
-        "parallel_hmm16_grad": dynamax_hmm("parallel_hmm_filter", 16, 2**16),
-        "parallel_hmm64_grad": dynamax_hmm("parallel_hmm_filter", 64, 2**12),
+        "parallel_hmm16_grad": dynamax_hmm("parallel_hmm_filter", 16, 50_000),
     },
     "cells": {
         **with_gradient("rnn64", cell(rnn, 1)),

@@ -150,7 +150,7 @@ LEFT_ALONE = {
     "works across": stencil,
     "`dot_general` works across": lambda x: dense_cell(jnp.eye(1600), x.repeat(45).reshape(9, -1)),
     "multiplies matrices": lambda x: dense_cell(jnp.eye(160), x.repeat(400).reshape(5, 160, 160)),
-    "sorts 320": lambda x: lax.scan(lambda h, x: (jnp.sort(h + x), h), x.ravel(), x[:, 0])[0],
+    "sorts 160": lambda x: lax.scan(lambda h, x: (jnp.sort(h + x), h), x.ravel()[:160], x[0])[0],
     "only 3 steps": lambda x: neuron(x[:3]),
     "`fft`": lambda x: lax.scan(lambda h, x: (jnp.fft.fft(h + x).real, h), x[0], x)[1],
     "`pure_callback`": lambda x: lax.map(lambda x: jax.pure_callback(np.sin, x, x), x),

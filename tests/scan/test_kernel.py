@@ -21,6 +21,7 @@ from grout._backends.gpu import alignment, launch, tiling, variants
 from grout._backends.xla import serial
 from grout._jax import absent_gpu
 from grout._loops import blocks
+from support.cards import having
 from support.scan import (
     CASES,
     affine,
@@ -115,6 +116,25 @@ def test_lengths_around_the_tiles_that_it_chooses(columns, tiles, spare, path):
         grout.scan_plan(affine, (jax.ShapeDtypeStruct((2**20, columns), np.float32),) * 2)
     elems = gates(np.random.default_rng(0), (chosen[0].span * tiles + spare, columns))
     assert_close(run_on(path, lambda scan, x: scan(affine, x), elems), reference(affine, elems))
+
+
+@pytest.mark.parametrize(
+    ("path", "dtype", "columns"),
+    [
+        ("simulated", "float32", 88),
+        *(
+            pytest.param("kernel", *x, marks=pytest.mark.gpu)
+            for x in (("float32", 88), ("bfloat16", 192), ("complex64", 32))
+        ),
+    ],
+)
+def test_each_multiprocessor_takes_one_wide_strip(path, dtype, columns):
+    elems = [x.astype(dtype) for x in gates(np.random.default_rng(0), (2051, columns))]
+    combine = lambda p, q: list(affine(p, q))
+    with having(90, 1):
+        assert f"x {-(-columns // 32) * 32} (outer" in str(grout.scan_plan(combine, elems))
+        got = run_on(path, lambda scan, x: scan(combine, x, True), elems)
+    assert_close(got, reference(combine, elems, True), 2e-2 if dtype == "bfloat16" else 1e-5)
 
 
 def test_the_simulator_notices_a_missing_barrier():

@@ -66,7 +66,8 @@ def plan_layout(form: ParallelForm, geometry: Geometry, tiling: Tiling) -> Share
     exchange = end * tiling.stages
     slots = tiling.threads * sum(map(slot_bytes, form.lift)) if tiling.groups > 1 else 0
     ticket = _aligned(exchange + slots)
-    return SharedLayout(copies, buffers, end, exchange, ticket, ticket + VECTOR_BYTES)
+    total = ticket + VECTOR_BYTES if tiling.radix else ticket
+    return SharedLayout(copies, buffers, end, exchange, ticket, total)
 
 
 def slot_bytes(scalar: Node) -> int:

@@ -20,7 +20,14 @@ import math
 from grout._backends.gpu.geometry import Geometry
 from grout._ir import graph
 from grout._loops.parallel_form import ParallelForm
-from grout._machine.device import LINE_BYTES, SECTOR_BYTES, VECTOR_BYTES, WARP_THREADS, Gpu
+from grout._machine.device import (
+    LINE_BYTES,
+    SECTOR_BYTES,
+    VECTOR_BYTES,
+    WARP_THREADS,
+    WORD_BYTES,
+    Gpu,
+)
 
 TILE_BYTES = 32 * 1024
 THREADS = 128
@@ -32,6 +39,8 @@ MAX_RADIX = 32
 _MIN_RADIX = 8
 # Unrolling stops at about this many operations, to bound the compile time.
 UNROLLED_OPERATIONS = 200
+# In a shorter strip, a lone block would spend too long waiting for its first tile.
+_MIN_STRIP_LENGTH, _STRIP_GROUPS, _MAX_THREADS = 2048, 4, 1024
 
 
 @dataclasses.dataclass(frozen=True)
@@ -122,7 +131,9 @@ def choose_tiling(
     if (blocks < blocks_to_fill(gpu) or is_unaligned) and tiles > 4 and tiling.groups > 1:
         is_large = not is_unaligned and _fills_many_times(gpu, blocks * tiles)
         return _looking_back(tiling, least_run, size, gpu.prefetch_bytes if is_large else 0)
-    return _walking(tiling, least_run, gpu, size, blocks)
+    may_widen = not (serial or symbols or is_unaligned) and length >= _MIN_STRIP_LENGTH
+    strips = may_widen and _in_wide_strips(form, gpu, (outer, inner), size, widest)
+    return strips or _walking(tiling, least_run, gpu, size, blocks)
 
 
 def _tile(
@@ -183,6 +194,30 @@ def _walking(tiling: Tiling, least_run: int, gpu: Gpu, size: int, blocks: int) -
     ):
         run //= 2
     return dataclasses.replace(tiling, run=run, stages=2)
+
+
+def _in_wide_strips(
+    form: ParallelForm, gpu: Gpu, shape: tuple[int, int], size: int, widest: int
+) -> Tiling | None:
+    """Gives each multiprocessor one block, if the columns divide so and the combine is light.
+
+    Memory serves a few long rows faster than many short ones.
+    """
+    (outer, inner), operations = shape, graph.size(form.nodes)
+    summary = sum(max(WORD_BYTES, x.dtype.itemsize) for x in form.lift)
+    if outer > gpu.multiprocessors or widest > VECTOR_BYTES or operations > 2 * summary:
+        return None
+    line = LINE_BYTES // power_of_two(widest)
+    width = _round_up(ceil_div(inner, gpu.multiprocessors // outer), line)
+    threads, is_even = _STRIP_GROUPS * width, outer * inner > 0.9 * gpu.multiprocessors * width
+    room = (gpu.shared_bytes_per_block / threads - summary) / size  # Positions for each thread.
+    if not is_even or width < 2 * line or not THREADS <= threads <= _MAX_THREADS or room < 24:
+        return None
+    if operations < size and power_of_two(room) > 0.9 * room:
+        # With so little arithmetic to hide, a larger tile gains more than loading ahead does.
+        return Tiling(1, _STRIP_GROUPS, width, power_of_two(room), 8)
+    run = power_of_two(room / 2)
+    return Tiling(1, _STRIP_GROUPS, width, run, 8, stages=2 if run > 8 else 3)
 
 
 def smaller(tiling: Tiling) -> Tiling | None:
