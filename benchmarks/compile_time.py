@@ -1,4 +1,4 @@
-"""Times tracing, lowering and compiling a scan, under grout's `fast` flag and on stock JAX.
+"""Times tracing, lowering and compiling a program, under grout's `fast` flag and on stock JAX.
 
     python benchmarks/compile_time.py [WORKLOAD ...]
 
@@ -6,6 +6,7 @@ Each compile has a fresh process, since XLA remembers how it tuned a matrix prod
 after another, so that none is under load.
 """
 
+import fitting_workloads as fitting
 import jax
 import jax.numpy as jnp
 import measuring
@@ -22,12 +23,12 @@ def seconds(job):
         grout.install(fast=True)
     # The first compile of a process also starts XLA.
     measuring.compiled(lambda x: jax.lax.associative_scan(jnp.maximum, x), jnp.zeros(2))
-    program = WORKLOADS[name].program(jax.lax.associative_scan)
-    return measuring.compiled(program, jax.eval_shape(WORKLOADS[name].elements)).compile_seconds
+    workload = fitting.prepared(name) if name in fitting.WORKLOADS else fitting.scan(name)
+    return measuring.compiled(workload.program, *jax.eval_shape(workload.data)).compile_seconds
 
 
 if __name__ == "__main__":
-    names = measuring.parser(__doc__, WORKLOADS).parse_args().names or USUAL
+    names = measuring.parser(__doc__, WORKLOADS | fitting.WORKLOADS).parse_args().names or USUAL
     columns = {"Workload": "", "grout, s": ".1f", "Stock JAX, s": ".1f"}
     table = measuring.table("compile-time", "compile_time.py", columns)
     for name in names:

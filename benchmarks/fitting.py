@@ -4,7 +4,7 @@
     python benchmarks/fitting.py [SUITE | WORKLOAD ...] [--processes N]
 
 Each contender has a process of its own, and so has the reference, which is stock JAX in float64.
-The compile times are printed, and are not recorded, since other processes may be compiling too.
+compile_time.py takes these workloads too.
 """
 
 import functools
@@ -14,7 +14,7 @@ from typing import NamedTuple
 import jax
 import measuring
 import numpy as np
-from fitting_workloads import SUITES, WORKLOADS
+from fitting_workloads import SUITES, WORKLOADS, prepared
 
 import grout
 
@@ -29,7 +29,6 @@ SHORT_SECONDS = 1e-4
 
 class Run(NamedTuple):
     sample: np.ndarray
-    compile_seconds: float = 0
     seconds: float = 0
     floor: float = 0
 
@@ -41,12 +40,8 @@ def sample(results):
 
 def measure(job):
     name, contender = job
-    workload = WORKLOADS[name]
-    jax.config.update("jax_default_matmul_precision", workload.precision)
     with measuring.turn(alone=False):
-        if name in SUITES["dynamax"]:
-            __import__("dynamax.hidden_markov_model")  # It must not be imported while JAX traces.
-            __import__("dynamax.linear_gaussian_ssm")
+        workload = prepared(name)
         args, copy = jax.device_put(workload.data()), measuring.Copy()
         if contender == "float64":
             jax.config.update("jax_enable_x64", True)
@@ -54,7 +49,6 @@ def measure(job):
             return Run(sample(exact(*jax.tree.map(np.float64, args))))
         if contender == "grout":
             grout.install(fast=True)
-        measuring.compiled(lambda x: jax.lax.map(jax.lax.sin, x), np.ones(9, "f"))  # It imports.
         program = measuring.compiled(workload.program, *args)
         found = sample(program.run(*args))
     with measuring.turn(alone=True):
@@ -64,24 +58,28 @@ def measure(job):
         else:
             call = functools.partial(program.run, *args)
             seconds = measuring.seconds_per_call({name: call})[name]
-    return Run(found, program.compile_seconds, seconds, floor)
+    return Run(found, seconds, floor)
+
+
+@functools.cache
+def table_of(suite):
+    columns = {"Workload": "", "Size": "", "ms": ".3f", "Speed-up": ".1f"}
+    columns |= {"x floor": ".1f"} if suite == "scans" else {}
+    return measuring.table(f"wide-{suite}", f"fitting.py {suite}", columns | {"Error": ".1e"})
 
 
 def main():
     args = measuring.parser(__doc__, [*SUITES, *WORKLOADS]).parse_args()
     names = [k for name in args.names or SUITES for k in SUITES.get(name, [name])]
     runs = measuring.in_processes(measure, itertools.product(names, CONTENDERS), args.processes)
-    columns = {"Workload": "", "Size": "", "ms": ".3f", "Speed-up": ".1f", "x floor": ".1f"}
-    columns["Error"] = ".1e"
-    table_of = functools.cache(lambda x: measuring.table(f"wide-{x}", f"fitting.py {x}", columns))
     for name, ours, stock, exact in zip(names, runs, runs, runs, strict=True):
         suite, pair = next(x for x in SUITES if name in SUITES[x]), (ours, stock)
         norm = np.linalg.norm
         errors = [norm(x.sample - exact.sample) / norm(exact.sample) for x in pair]
-        times = [x.seconds * 1e3 for x in pair], stock.seconds / ours.seconds
+        times = [[x.seconds * 1e3 for x in pair], stock.seconds / ours.seconds]
+        times += [ours.seconds / ours.floor] * (suite == "scans")
         label = f"`{name}`" + " †" * (suite == "scans" and ours.floor < SHORT_SECONDS)
-        table_of(suite).add(label, WORKLOADS[name].label, *times, ours.seconds / ours.floor, errors)
-        print(f"{name} compiles in {ours.compile_seconds:.1f} / {stock.compile_seconds:.1f} s")
+        table_of(suite).add(label, WORKLOADS[name].label, *times, errors)
 
 
 if __name__ == "__main__":

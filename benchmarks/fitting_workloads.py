@@ -128,3 +128,12 @@ SUITES = {
     },
 }
 WORKLOADS = {name: workload for suite in SUITES.values() for name, workload in suite.items()}
+
+
+def prepared(name):
+    """Returns the workload, having set this process up for it."""
+    jax.config.update("jax_default_matmul_precision", WORKLOADS[name].precision)
+    if name in SUITES["dynamax"]:
+        __import__("dynamax.hidden_markov_model")  # It must not be imported while JAX traces.
+        __import__("dynamax.linear_gaussian_ssm")
+    return WORKLOADS[name]
