@@ -282,7 +282,8 @@ def test_symbolic_shapes_have_the_tiling_that_a_static_one_gets(shape, dtype):
             grout.scan_plan(affine, (jax.ShapeDtypeStruct(shape, dtype),) * 2, axis=1)
         return set(chosen)
 
-    (static,) = tilings(shape)
+    with mock.patch.object(tiling, "_in_wide_strips", lambda *_: None):  # They need exact sizes.
+        (static,) = tilings(shape)
     assert static in tilings(jax.export.symbolic_shape("b, n, d"))
 
 
