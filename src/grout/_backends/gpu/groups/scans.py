@@ -40,7 +40,7 @@ class SweepKernel:
         gpu, launches = card.current(), card.xla_launches(loop.program)
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in tree.scan.leaves)
         in_xla = card.nanoseconds_to_move(size * (_TREE_PASSES + 3 * launches), gpu)
-        in_xla += len(sweeps) * (1 + launches) * _LAUNCH_NANOSECONDS
+        in_xla += 2 * tree.scan.length.bit_length() * (1 + launches) * _LAUNCH_NANOSECONDS
         demand = Demand(len(sweeps), sum(x.chunks for x in sweeps), in_xla / loop.steps)
         return SweepKernel(plan_groups(loop, demand, gpu), captured)
 
