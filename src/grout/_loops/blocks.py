@@ -80,8 +80,11 @@ class Block:
         summing = _writing(form, carry, self.grouping(form.left), last_only=True)
         return dataclasses.replace(self.task, form=summing)
 
-    def carries(self, summaries: Arrays, axis: int) -> Task:
-        """Returns the task that scans summaries along `axis`, into the carry after each block."""
+    def carries(self, summaries: Arrays, axis: int, *, entering: bool = False) -> Task:
+        """Returns the task that scans summaries along `axis`, into the carry after each block.
+
+        With `entering` it gives the carry before each, which for the first block is meaningless.
+        """
         form, read = self.task.form, graph.variables(self.task.form.merge)
         lift = fresh(self.task, "summary", form.lift)
         is_read = [not read.isdisjoint(x.scalars) for x in form.operands]
@@ -93,6 +96,9 @@ class Block:
             lift=lift,
             last_only=False,
         )
+        if entering:
+            before = _writing(scanning, form.carry, self.grouping(form.carry)).step.results
+            scanning = dataclasses.replace(scanning, step=Body(scanning.step.carry, before))
         frame = summaries[0].shape[: len(self.task.frame)]
         return Task(scanning, [*kept(self.task.arrays, is_read), *summaries], frame, axis)
 
@@ -118,39 +124,45 @@ def in_levels(
     run: Runner,
     run_rest: Runner,
     *,
-    always_in_blocks: bool = False,
+    in_kernels: bool = False,
 ) -> Arrays:
     """Scans in blocks, and scans their summaries in the same way until one block is left.
 
     Level k has blocks of `sizes[k]`, or of the last size. A symbolic length gets the levels that
-    shorten it by `reach`, and `run_rest` scans what remains. With `always_in_blocks`, even the last
-    level of summaries has the shape of the others.
+    shorten it by `reach`, and `run_rest` scans what remains. With `in_kernels`, even the last
+    level of summaries has the shape of the others, and no copy shifts a level's carries.
     """
     length = task.length
 
     def level(task: Task, depth: int, shortened: int) -> Arrays:
         size = sizes[min(depth, len(sizes) - 1)]
-        if is_static(length) and task.length <= size and not (depth and always_in_blocks):
+        if is_static(length) and task.length <= size and not (depth and in_kernels):
             return run(task)
         if not is_static(length) and shortened >= reach:
             return run_rest(task)
         # This divides the whole length, since JAX is slow to reason about nested divisions.
         span = shortened * size
         deeper = lambda rest: level(rest, depth + 1, span)
-        return in_blocks(task, (length + span - 1) // span, size, grouping, run, deeper)
+        return in_blocks(task, (length + span - 1) // span, size, grouping, run, deeper, in_kernels)
 
     return level(task, 0, 1)
 
 
 def in_blocks(
-    task: Task, count: Any, size: int, grouping: Grouping, run_blocks: Runner, run_rest: Runner
+    task: Task,
+    count: Any,
+    size: int,
+    grouping: Grouping,
+    run_blocks: Runner,
+    run_rest: Runner,
+    in_kernels: bool = False,
 ) -> list[jax.Array]:
     """Runs the task as `count` blocks of `size` positions, which together cover it."""
     axis, reverse = task.axis, task.form.reverse
     if task.form.last_only:  # The last block's summary would take in its padding.
         whole = dataclasses.replace(task, form=dataclasses.replace(task.form, last_only=False))
         cut = (0, 1 - task.length) if reverse else (1 - task.length, 0)
-        results = in_blocks(whole, count, size, grouping, run_blocks, run_rest)
+        results = in_blocks(whole, count, size, grouping, run_blocks, run_rest, in_kernels)
         return [padded(x, axis, *cut) for x in results]
     task = task.unshifted()
     if LAST in graph.variables(task.form.nodes):  # The last block may end in padding.
@@ -185,6 +197,8 @@ def in_blocks(
     elif task.form.carry:
         # The barriers stop XLA from recomputing each level inside the next.
         summaries = jax.lax.optimization_barrier(run_blocks(block.summary()))
-        leaving = jax.lax.optimization_barrier(run_rest(block.carries(summaries, axis)))
-        incoming = [shifted(x, axis, 1 if reverse else -1) for x in leaving]
+        carries = run_rest(block.carries(summaries, axis, entering=in_kernels))
+        incoming = jax.lax.optimization_barrier(carries)
+        if not in_kernels:
+            incoming = [shifted(x, axis, 1 if reverse else -1) for x in incoming]
     return [join(x) for x in run_blocks(block.resumed(incoming))]

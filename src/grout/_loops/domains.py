@@ -1,6 +1,8 @@
 """Sets of values on which a combine may be associative, although it is not on all values."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -35,7 +37,12 @@ def _is_square(dtype: np.dtype, element: tuple[int, ...]) -> bool:
 def _is_symmetric(x: Any) -> Any:
     # A covariance that was computed in TF32 is symmetric to about three digits.
     tolerance = 2.0**-26 if x.dtype == np.float64 else 2.0**-8
-    return abs(x - x.mT) <= tolerance * abs(x).max((-2, -1), keepdims=True)
+    # XLA makes one pass of this. A transpose and a reduction would take five.
+    pairs = itertools.combinations_with_replacement(range(x.shape[-1]), 2)
+    entries = [(x[..., i, j], x[..., j, i]) for i, j in pairs]
+    largest = functools.partial(functools.reduce, x.__array_namespace__().maximum)
+    gap = largest(abs(upper - lower) for upper, lower in entries)
+    return gap <= tolerance * largest(abs(upper) for upper, _ in entries)
 
 
 def _triangle(name: str, keep: Callable[[np.ndarray], np.ndarray]) -> Domain:

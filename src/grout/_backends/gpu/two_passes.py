@@ -38,7 +38,7 @@ def needs_two_passes(form: ParallelForm, gpu: Gpu) -> bool:
 
 def in_two_passes(task: Task, run: Runner) -> Arrays:
     grouping = functools.partial(_like_operands, task.form)
-    return in_levels(task, [BLOCK], SYMBOLIC_REACH, grouping, run, run, always_in_blocks=True)
+    return in_levels(task, [BLOCK], SYMBOLIC_REACH, grouping, run, run, in_kernels=True)
 
 
 def _like_operands(form: ParallelForm, scalars: Nodes) -> list[Operand]:
