@@ -137,6 +137,15 @@ def test_each_multiprocessor_takes_one_wide_strip(path, dtype, columns):
     assert_close(got, reference(combine, elems, True), 2e-2 if dtype == "bfloat16" else 1e-5)
 
 
+@pytest.mark.parametrize("path", ON_KERNEL)
+def test_wide_strips_of_unaligned_rows(path):
+    elems = gates(np.random.default_rng(0), (2051, 171))
+    with having(90, 2):
+        assert "x 86 (outer" in str(grout.scan_plan(affine, elems))
+        got = run_on(path, lambda scan, x: scan(affine, x), elems)
+    assert_close(got, reference(affine, elems), 1e-5)
+
+
 def test_the_simulator_notices_a_missing_barrier():
     from grout._backends.gpu import exchange
 

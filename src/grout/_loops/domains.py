@@ -37,7 +37,9 @@ def _is_square(dtype: np.dtype, element: tuple[int, ...]) -> bool:
 def _is_symmetric(x: Any) -> Any:
     # A covariance that was computed in TF32 is symmetric to about three digits.
     tolerance = 2.0**-26 if x.dtype == np.float64 else 2.0**-8
-    # XLA makes one pass of this. A transpose and a reduction would take five.
+    if x.shape[-1] > 8:
+        return abs(x - x.mT) <= tolerance * abs(x).max((-2, -1), keepdims=True)
+    # XLA makes one pass of this form, but is slow to compile it for a large matrix.
     pairs = itertools.combinations_with_replacement(range(x.shape[-1]), 2)
     entries = [(x[..., i, j], x[..., j, i]) for i, j in pairs]
     largest = functools.partial(functools.reduce, x.__array_namespace__().maximum)

@@ -30,7 +30,7 @@ from grout._machine.device import (
 )
 
 TILE_BYTES = 32 * 1024
-THREADS = 128
+THREADS, _MAX_THREADS = 128, 1024
 MAX_RUN = 64
 # A tile that looks back spends longer between its load and its store, so it pays to be larger.
 MAX_LOOKING_RUN, _LOOKING_TILE_BYTES = 128, 72 * 1024
@@ -40,7 +40,7 @@ _MIN_RADIX = 8
 # Unrolling stops at about this many operations, to bound the compile time.
 UNROLLED_OPERATIONS = 200
 # In a shorter strip, a lone block would spend too long waiting for its first tile.
-_MIN_STRIP_LENGTH, _STRIP_GROUPS, _MAX_THREADS = 2048, 4, 1024
+_MIN_STRIP_LENGTH = 2048
 
 
 @dataclasses.dataclass(frozen=True)
@@ -128,12 +128,13 @@ def choose_tiling(
     alignment = SECTOR_BYTES if geometry.columns.static else VECTOR_BYTES
     # Neighbouring blocks of unaligned rows share sectors, so they had better keep in step.
     is_unaligned = tiling.width < inner and geometry.columns.factor * widest % alignment != 0
+    may_widen = not serial and not symbols and length >= _MIN_STRIP_LENGTH
+    if may_widen and (strips := _in_wide_strips(form, geometry, gpu, widest, is_unaligned)):
+        return strips
     if (blocks < blocks_to_fill(gpu) or is_unaligned) and tiles > 4 and tiling.groups > 1:
         is_large = not is_unaligned and _fills_many_times(gpu, blocks * tiles)
         return _looking_back(tiling, least_run, size, gpu.prefetch_bytes if is_large else 0)
-    may_widen = not (serial or symbols or is_unaligned) and length >= _MIN_STRIP_LENGTH
-    strips = may_widen and _in_wide_strips(form, gpu, (outer, inner), size, widest)
-    return strips or _walking(tiling, least_run, gpu, size, blocks)
+    return _walking(tiling, least_run, gpu, size, blocks)
 
 
 def _tile(
@@ -197,27 +198,31 @@ def _walking(tiling: Tiling, least_run: int, gpu: Gpu, size: int, blocks: int) -
 
 
 def _in_wide_strips(
-    form: ParallelForm, gpu: Gpu, shape: tuple[int, int], size: int, widest: int
+    form: ParallelForm, geometry: Geometry, gpu: Gpu, widest: int, is_unaligned: bool
 ) -> Tiling | None:
     """Gives each multiprocessor one block, if the columns divide so and the combine is light.
 
     Memory serves a few long rows faster than many short ones.
     """
-    (outer, inner), operations = shape, graph.size(form.nodes)
+    outer, inner, size = geometry.rows.factor, geometry.columns.factor, position_bytes(geometry)
+    operations, line = graph.size(form.nodes), power_of_two(LINE_BYTES / widest)
     summary = sum(max(WORD_BYTES, x.dtype.itemsize) for x in form.lift)
-    if outer > gpu.multiprocessors or widest > VECTOR_BYTES or operations > 2 * summary:
+    is_plain = widest == WORD_BYTES if is_unaligned else widest <= VECTOR_BYTES
+    if outer > gpu.multiprocessors or not is_plain or operations > 2 * summary:
         return None
-    line = LINE_BYTES // power_of_two(widest)
-    width = _round_up(ceil_div(inner, gpu.multiprocessors // outer), line)
-    threads, is_even = _STRIP_GROUPS * width, outer * inner > 0.9 * gpu.multiprocessors * width
+    # Unaligned rows are copied a word at a time, which takes more threads.
+    groups, multiple = (8, 1) if is_unaligned else (4, line)
+    width = _round_up(ceil_div(inner, gpu.multiprocessors // outer), multiple)
+    threads, is_even = groups * width, outer * inner > 0.9 * gpu.multiprocessors * width
     room = (gpu.shared_bytes_per_block / threads - summary) / size  # Positions for each thread.
-    if not is_even or width < 2 * line or not THREADS <= threads <= _MAX_THREADS or room < 24:
+    fits = THREADS <= threads <= _MAX_THREADS and room * groups >= 96 and room >= 16
+    if not is_even or width < 2 * line or not fits:
         return None
-    if operations < size and power_of_two(room) > 0.9 * room:
+    if operations < size and power_of_two(room) > 0.9 * room and not is_unaligned:
         # With so little arithmetic to hide, a larger tile gains more than loading ahead does.
-        return Tiling(1, _STRIP_GROUPS, width, power_of_two(room), 8)
+        return Tiling(1, groups, width, power_of_two(room), 8)
     run = power_of_two(room / 2)
-    return Tiling(1, _STRIP_GROUPS, width, run, 8, stages=2 if run > 8 else 3)
+    return Tiling(1, groups, width, run, 8, stages=2 if groups * run > 32 else 3)
 
 
 def smaller(tiling: Tiling) -> Tiling | None:
