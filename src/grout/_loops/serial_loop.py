@@ -119,7 +119,7 @@ def _in_one_frame(
     results = []
     for result, (_, placement) in zip(loop.results, written, strict=True):
         lacks = tuple(d for d in range(1, len(sizes)) if placement.placed[d] != sizes[d])
-        if lacks and graph.variables(loop.nodes).intersection(result.table):
+        if lacks and result.table and graph.variables(loop.nodes).intersection(result.table):
             raise Declined("its sequences share an array that they read and write")
         results.append(dataclasses.replace(placement.shaped(result), lacks=lacks))
     operands = [placement.shaped(x) for x, (_, placement) in zip(loop.operands, read, strict=True)]
