@@ -252,3 +252,12 @@ def test_a_fix_is_named_only_if_it_acts(name, installed):
 @pytest.mark.gpu
 def test_on_a_gpu_the_default_is_what_runs(stock):
     assert grout.report(spectra, X) == assert_agrees_with_lowering(spectra, X, files="test_rows")
+
+
+@pytest.mark.parametrize("size", [3, 12], ids=["narrow", "wide"])
+def test_a_scan_inside_a_loop_goes_by_its_public_name(size):
+    step = lambda start, rows: (lax.associative_scan(jnp.matmul, rows @ start)[-1], None)
+    spec = jax.ShapeDtypeStruct((50, 64, size, size), np.float32)
+    outer, inner = on_gpu(lambda x: lax.scan(step, x[0, 0], x), spec).rows
+    assert "`associative_scan`" in outer.forward[0].reason
+    assert paths(inner) == (["kernel"], [])

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import grout
+from grout._loops import domains
 from grout._loops.rolled_tree import rolled_tree_scan
 from grout._loops.serial_tree import serial_tree_scan
 from support.scan import CASES, assert_close, export_symbolically, kalman, kalman_elements, run_on
@@ -198,3 +199,12 @@ def test_a_pair_out_of_order_reaches_no_gradient(width, path):
     else:
         got = run_on(path, program, times, x)
     assert_close(got, want)
+
+
+@pytest.mark.parametrize("size", [2, 8, 9])
+def test_one_stray_entry_spoils_the_symmetry(size):
+    (symmetric,) = (x for x in domains.candidates([]) if x.description == "symmetric")
+    x = symmetric.project(np.random.default_rng(0).random((5, size, size), np.float32))
+    assert symmetric.holds(jnp.asarray(x)).all()
+    for stray in (0.1, np.nan):
+        assert not symmetric.holds(jnp.asarray(x).at[3, -1, -2].add(stray)).all()

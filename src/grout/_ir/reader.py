@@ -77,6 +77,8 @@ def read_body(
 def batch_axes_of(program: Program, given: Iterable[Relation] = ()) -> BatchAxes:
     """`given` says which dimensions of the inputs and the outputs share an index."""
     for op in program.ops:
+        if op.name in jaxprs.SCANS:
+            raise Declined("a loop inside it is an `associative_scan`")
         if op.name not in UNROLLINGS:
             raise Declined(f"the function uses `{op.name}`, which grout cannot unroll")
     every = [*program.inputs, *program.constants]

@@ -13,6 +13,8 @@ FAST_CALL = "grout_fast"
 """The name of the primitive behind `grout.fast`."""
 CANDIDATE = "grout_candidate"
 """The name of the primitive that holds an equation, which grout may lower in another way."""
+SCANS = ("grout_scan", "grout_wide_scan")
+"""The names of the primitives that an `associative_scan` becomes."""
 
 
 def open_jaxpr(jaxpr: Any) -> tuple[Any, Sequence[Any]]:

@@ -8,7 +8,7 @@ from grout._jax import jaxprs, sources
 from grout._report.decisions import CUMULATIVE, HOISTED, LOOPS, Decision, Decisions, Traced
 from grout._report.rows import Row
 
-_SCANS = ("grout_scan", "grout_wide_scan", "grout_deferred")
+_SCANS = (*jaxprs.SCANS, "grout_deferred")
 
 
 class Site(NamedTuple):
