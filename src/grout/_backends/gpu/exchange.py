@@ -7,7 +7,7 @@ from typing import Any
 from jaxlib.mlir.dialects import gpu
 
 from grout._backends.gpu.runs import Sequences
-from grout._backends.gpu.shared_layout import slot_bytes
+from grout._backends.gpu.tiling import slot_bytes
 from grout._codegen import memory
 from grout._codegen.control import Values, all_of, updated_if, when, while_loop
 from grout._codegen.integers import Condition, Index, Int, as_value, maximum

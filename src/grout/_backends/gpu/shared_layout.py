@@ -11,11 +11,10 @@ import math
 import numpy as np
 
 from grout._backends.gpu.geometry import Geometry, Stream
-from grout._backends.gpu.tiling import Tiling
-from grout._ir.node import Node
+from grout._backends.gpu.tiling import Tiling, slot_bytes
 from grout._loops.parallel_form import ParallelForm
 from grout._machine import banks
-from grout._machine.device import VECTOR_BYTES, WORD_BYTES
+from grout._machine.device import VECTOR_BYTES
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,11 +67,6 @@ def plan_layout(form: ParallelForm, geometry: Geometry, tiling: Tiling) -> Share
     ticket = _aligned(exchange + slots)
     total = ticket + VECTOR_BYTES if tiling.radix else ticket
     return SharedLayout(copies, buffers, end, exchange, ticket, total)
-
-
-def slot_bytes(scalar: Node) -> int:
-    """Summaries move between threads as whole words."""
-    return max(WORD_BYTES, scalar.dtype.itemsize)
 
 
 def _aligned(offset: int) -> int:

@@ -19,6 +19,7 @@ import math
 
 from grout._backends.gpu.geometry import Geometry
 from grout._ir import graph
+from grout._ir.node import Node
 from grout._loops.parallel_form import ParallelForm
 from grout._machine.device import (
     LINE_BYTES,
@@ -100,6 +101,11 @@ def blocks_to_fill(gpu: Gpu) -> float:
 
 def _fills_many_times(gpu: Gpu, blocks: int) -> bool:
     return blocks >= 16 * gpu.multiprocessors
+
+
+def slot_bytes(scalar: Node) -> int:
+    """Summaries move between threads as whole words."""
+    return max(WORD_BYTES, scalar.dtype.itemsize)
 
 
 def choose_tiling(
@@ -206,7 +212,7 @@ def _in_wide_strips(
     """
     outer, inner, size = geometry.rows.factor, geometry.columns.factor, position_bytes(geometry)
     operations, line = graph.size(form.nodes), power_of_two(LINE_BYTES / widest)
-    summary = sum(max(WORD_BYTES, x.dtype.itemsize) for x in form.lift)
+    summary = sum(map(slot_bytes, form.lift))
     is_plain = widest == WORD_BYTES if is_unaligned else widest <= VECTOR_BYTES
     if outer > gpu.multiprocessors or not is_plain or operations > 2 * summary:
         return None
