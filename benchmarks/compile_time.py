@@ -1,10 +1,12 @@
 """Times tracing, lowering and compiling a program, under grout's `fast` flag and on stock JAX.
 
-    python benchmarks/compile_time.py [WORKLOAD ...]
+    python benchmarks/compile_time.py [WORKLOAD ...] [--processes N]
 
-Each compile has a fresh process, since XLA remembers how it tuned a matrix product. They run one
-after another, so that none is under load.
+Each compile has a fresh process, since XLA remembers how it tuned a matrix product. They take
+turns, so that none is under load.
 """
+
+import itertools
 
 import fitting_workloads as fitting
 import jax
@@ -19,17 +21,21 @@ USUAL = ("small", "sum_1d", "gated_grad", "mat4", "kalman4")
 
 def seconds(job):
     name, is_grouts = job
-    if is_grouts:
-        grout.install(fast=True)
-    # The first compile of a process also starts XLA.
-    measuring.compiled(lambda x: jax.lax.associative_scan(jnp.maximum, x), jnp.zeros(2))
-    workload = fitting.prepared(name) if name in fitting.WORKLOADS else fitting.scan(name)
-    return measuring.compiled(workload.program, *jax.eval_shape(workload.data)).compile_seconds
+    with measuring.turn(alone=False):
+        if is_grouts:
+            grout.install(fast=True)
+        # The first compile of a process also starts XLA.
+        measuring.compiled(lambda x: jax.lax.associative_scan(jnp.maximum, x), jnp.zeros(2))
+        workload = fitting.prepared(name) if name in fitting.WORKLOADS else fitting.scan(name)
+        specs = jax.eval_shape(workload.data)
+    with measuring.turn(alone=True):
+        return measuring.compiled(workload.program, *specs).compile_seconds
 
 
 if __name__ == "__main__":
-    names = measuring.parser(__doc__, WORKLOADS | fitting.WORKLOADS).parse_args().names or USUAL
-    columns = {"Workload": "", "grout, s": ".1f", "Stock JAX, s": ".1f"}
+    args = measuring.parser(__doc__, WORKLOADS | fitting.WORKLOADS).parse_args()
+    names, columns = args.names or USUAL, {"Workload": "", "grout, s": ".1f", "Stock JAX, s": ".1f"}
     table = measuring.table("compile-time", "compile_time.py", columns)
-    for name in names:
-        table.add(f"`{name}`", *measuring.in_processes(seconds, [(name, True), (name, False)], 1))
+    found = measuring.in_processes(seconds, itertools.product(names, (True, False)), args.processes)
+    for name, ours, stock in zip(names, found, found, strict=True):
+        table.add(f"`{name}`", ours, stock)

@@ -102,7 +102,7 @@ class Instruction:
             self.function = (INTEGER_TESTS if self.name == "cmpi" else FLOAT_TESTS)[
                 self["predicate"]
             ]
-        elif self.name == "call":
+        elif self.name == "call" and self.results:
             self.function = libdevice(self["callee"], self.dtype)
 
     def __getitem__(self, name):
@@ -146,6 +146,13 @@ class ThreadBlock:
 
     def do_bitcast(self, op, mask, x):
         return [np.ascontiguousarray(x).view(op.dtype)]
+
+    def do_call(self, op, mask):
+        assert op["callee"] == "no_vectorizer"
+        return []
+
+    def do_freeze(self, op, mask, x):
+        return [x]
 
     def do_extract(self, op, mask, x):
         return [x[:, op.attributes["static_position"][0]]]

@@ -27,6 +27,7 @@ from grout._loops.placement import SCAN_AXIS
 
 def emit(launch: tuple[GroupPlan, Sequence[int], int], given: Arguments) -> None:
     """`launch` also has each array's place among the operands and results, and the blocks."""
+    memory.forbid_vectorizing()
     plan, slots, blocks = launch
     loop, pointers = plan.loop, [*given.operands, *given.results]
     group, lane = divmod(given.thread, plan.size)
