@@ -34,6 +34,7 @@ from grout._ir.program import Program, Value
 from grout._ir.reader import Relation, batch_axes_of
 from grout._ir.unrolling.rules import DimLabels
 from grout._loops.array_loop import (
+    ALWAYS,
     CHUNK,
     ROW,
     STEP,
@@ -53,20 +54,26 @@ from grout._loops.wide_scan import Indices, Scan, picked, replaced
 MIN_ELEMENT_BYTES = 48
 
 
-class Sweep(NamedTuple):
+class Level(NamedTuple):
     """The symbols of one launch."""
 
     chunks: Any
     elements: Any
     stride: Any
     stride_below: Any
-    goes_down: Any
-    keeps_totals: Any
-    """Whether every running total is stored, and not only each chunk's last."""
 
 
-_SYMBOLS = Sweep(*(variable(name, ROW) for name in Sweep._fields))
-_GOES_DOWN, _IS_LOWEST = _SYMBOLS.goes_down.equals(1), _SYMBOLS.stride.equals(1)
+_SYMBOLS = Level(*(variable(name, ROW) for name in Level._fields))
+_IS_ABOVE = convert(_SYMBOLS.stride > 1, ROW)
+
+
+class Sweep(NamedTuple):
+    """One loop, which is launched for each of the levels in turn."""
+
+    loop: ArrayLoop
+    captured: Sequence[Any]
+    """The constants that it reads, after the scan's own."""
+    levels: Sequence[Level]
 
 
 class _Rows(NamedTuple):
@@ -78,119 +85,151 @@ class _Rows(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Tree:
+    """The leaves have role 0, and the running totals role 1. A sweep writes its last role."""
+
     scan: Scan
     radix: int
+    keeps_totals: bool
+    """Whether all running totals are stored, and the prefixes apart. The transpose needs them."""
 
-    def _levels(self) -> list[tuple[int, int, int]]:
+    @property
+    def _every(self) -> Indices:
+        return tuple(range(len(self.scan.leaves)))
+
+    def _levels(self, *, goes_down: bool) -> list[Level]:
         strides = (self.radix**k for k in range(self.scan.length.bit_length()))
-        return [
-            (self.scan.length // s, s, s // self.radix) for s in strides if s <= self.scan.length
+        counts = {s: self.scan.length // s for s in strides if s <= self.scan.length}
+        levels = [
+            Level(n // self.radix + goes_down, n, s, s // self.radix) for s, n in counts.items()
         ]
-
-    def up(self, *, keeps_totals: bool = False) -> list[Sweep]:
-        levels = self._levels()[:-1]
-        return [Sweep(x[0] // self.radix, *x, 0, int(keeps_totals)) for x in levels]
-
-    def down(self) -> list[Sweep]:
-        return [Sweep(x[0] // self.radix + 1, *x, 1, 0) for x in reversed(self._levels())]
+        return levels[::-1] if goes_down else levels[:-1]
 
     def _row(self, j: Node, earlier: Node = ZERO) -> Node:
         position = (j + 1) * _SYMBOLS.stride - 1 - earlier
         return position.like(self.scan.length - 1) - position if self.scan.reverse else position
 
-    def _element(self, j: Node, totals: int) -> Access:
-        """The lowest level's elements have role 0. The others' are totals of the level below."""
-        return Access((0, totals), self._row(j, _SYMBOLS.stride_below), convert(~_IS_LOWEST, ROW))
+    def _element(self, j: Node) -> _Rows:
+        """Above the lowest level, an element is a total of the level below."""
+        return _Rows(Access((0, 1), self._row(j, _SYMBOLS.stride_below), _IS_ABOVE), self._every)
 
-    def forward(self) -> tuple[ArrayLoop, list[Any]]:
-        """Returns a loop from the leaves to their prefixes, and the constants that it reads."""
-        every, before = tuple(range(len(self.scan.leaves))), CHUNK * self.radix - _SYMBOLS.goes_down
-        j, start = before + STEP + 1, self._element(before, 1)
-        start = start._replace(
-            row=where(_GOES_DOWN, self._row(before), start.row),
-            which=where(_GOES_DOWN, ZERO + 1, start.which),
+    def _at(self, role: int, j: Node, leaves: Indices, happens: Node = ALWAYS) -> _Rows:
+        return _Rows(Access((role,), self._row(j), happens=happens), leaves)
+
+    def up(self) -> Sweep:
+        every, first = self._every, CHUNK * self.radix
+
+        def step(consts: Leaves, _: Leaves, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
+            return (new := self.scan.combine(consts, carry, x)), new
+
+        return self._sweep(
+            _Functions(list, step),
+            self._levels(goes_down=False),
+            roles=[every, every],
+            once=self._element(first),
+            streams=[self._element(first + STEP + 1)],
+            row=self._at(1, first + STEP, every) if self.keeps_totals else None,
+            last=None if self.keeps_totals else self._at(1, first + (self.radix - 2), every),
         )
-        is_stored = _SYMBOLS.keeps_totals.equals(1) | STEP.equals(self.radix - 2)
-        written = Access(
-            (1,),
-            self._row(j - 1 + _SYMBOLS.goes_down),
-            happens=where(_GOES_DOWN, j < _SYMBOLS.elements, is_stored),
-        )
+
+    def down(self) -> Sweep:
+        every, before, role = self._every, CHUNK * self.radix - 1, 1 + self.keeps_totals
+        j = before + STEP + 1
 
         def step(consts: Leaves, flags: Leaves, carry: Leaves, x: Leaves) -> tuple[Leaves, Leaves]:
-            new = _where(flags[0], x, self.scan.combine(consts, carry, x))
-            return new, new
+            return (new := _where(flags[0], x, self.scan.combine(consts, carry, x))), new
 
-        return self._loop(
-            _Functions(list, step, None),
+        return self._sweep(
+            _Functions(list, step),
+            self._levels(goes_down=True),
+            roles=[every] * (role + 1),
             flags=[j.equals(0)],
-            once=_Rows(start, every),
-            streams=[_Rows(self._element(j, 1), every)],
-            written=[_Rows(written, every)],
-            roles=[every, every],
+            once=self._at(role, before, every),
+            streams=[self._element(j)],
+            row=self._at(role, j, every, j < _SYMBOLS.elements),
         )
 
-    def backward(self, active: Indices) -> tuple[ArrayLoop, list[Any]]:
-        """Its roles are the leaves, the prefixes, the running totals, and two with cotangents.
-
-        Only the `active` leaves have those: the prefixes' are given, and the leaves' are written.
-        """
-        every, before = tuple(range(len(self.scan.leaves))), CHUNK * self.radix - _SYMBOLS.goes_down
+    def down_transposed(self, active: Indices) -> Sweep:
+        """Role 2 has the prefixes. The `active` ones have cotangents, which role 3 gives."""
+        every, before = self._every, CHUNK * self.radix - 1
         j = before + (self.radix - 1) - STEP
-        is_real, is_given = j < _SYMBOLS.elements, _GOES_DOWN & _IS_LOWEST
-        first, is_second = self._element(j - 1, 2), STEP.equals(self.radix - 2)
-        going_up = where(is_second, first.row, self._row(j - 2))
-        earlier = Access(
-            (0, 2, 1),
-            where(_GOES_DOWN, self._row(j - 1), going_up),
-            where(_GOES_DOWN, ZERO + 2, where(is_second, first.which, ZERO + 1)),
-        )
-        found = lambda j: _Rows(Access((4, 3), self._row(j), convert(is_given, ROW)), active)
+        is_real = j < _SYMBOLS.elements
+        found = lambda j: _Rows(Access((3, 4), self._row(j), _IS_ABOVE), active)
 
         def step(consts: Leaves, flags: Leaves, carry: Leaves, *rows: Leaves) -> tuple[Any, Any]:
-            (is_first, is_real, has_share), (left, right, own) = flags, rows
+            (is_first, is_real), (left, right, own) = flags, rows
+            total = _sum(carry, own)
+            of_left, of_right = self._pulled_back(active, consts, left, right, total)
+            return _where(is_real, of_left, _zeros(carry)), _where(is_first, total, of_right)
 
-            def of_active(*sides: Leaves) -> Leaves:
-                whole = replaced(left, active, sides[0]), replaced(right, active, sides[1])
-                return picked(self.scan.combine(consts, *whole), active)
-
-            total = _where(has_share, carry, _sum(carry, own))
-            pull_back = jax.vjp(of_active, picked(left, active), picked(right, active))[1]
-            of_left, of_right = pull_back(total)
-            of_right = _where(is_first, total, _where(has_share, _sum(of_right, own), of_right))
-            return _where(is_real, of_left, _zeros(carry)), of_right
-
-        # Going up, an element has a share from the way down, but for a chunk's last. In its place
-        # is the cotangent of the chunk's total.
-        return self._loop(
+        return self._sweep(
             _Functions(_zeros, step, _sum),
-            flags=[j.equals(0), is_real, ~_GOES_DOWN & (STEP > 0)],
-            once=found(before),
-            streams=[_Rows(earlier, every), _Rows(self._element(j, 2), every), found(j)],
-            written=[
-                _Rows(Access((4,), self._row(j), happens=is_real), active),
-                _Rows(Access((4,), self._row(before), happens=before > -1), active),
-            ],
+            self._levels(goes_down=True)[::-1],
             roles=[every, every, every, active, active],
+            flags=[j.equals(0), is_real],
+            once=found(before),
+            streams=[self._at(2, j - 1, every), self._element(j), found(j)],
+            row=self._at(4, j, active, is_real),
+            last=self._at(4, before, active, before > -1),
         )
 
-    def _loop(
+    def up_transposed(self, active: Indices) -> Sweep:
+        """It adds to the cotangents in role 2, which `down_transposed` wrote."""
+        every, first = self._every, CHUNK * self.radix
+        j = first + (self.radix - 1) - STEP
+        start, is_second = self._element(first).access, STEP.equals(self.radix - 2)
+        total_before = start._replace(
+            row=where(is_second, start.row, self._row(j - 2)),
+            which=where(is_second, start.which, ZERO + 1),
+        )
+
+        def step(consts: Leaves, flags: Leaves, carry: Leaves, *rows: Leaves) -> tuple[Any, Any]:
+            # The chunk's last element has no cotangent yet. In its place is that of the total.
+            (is_last,), (left, right, own) = flags, rows
+            total = _where(is_last, own, carry)
+            of_left, of_right = self._pulled_back(active, consts, left, right, total)
+            return of_left, _where(is_last, of_right, _sum(of_right, own))
+
+        return self._sweep(
+            _Functions(_zeros, step, _sum),
+            self._levels(goes_down=False)[::-1],
+            roles=[every, every, active],
+            flags=[STEP.equals(0)],
+            once=self._at(2, first, active),
+            streams=[_Rows(total_before, every), self._element(j), self._at(2, j, active)],
+            row=self._at(2, j, active),
+            last=self._at(2, first, active),
+        )
+
+    def _pulled_back(
+        self, active: Indices, consts: Leaves, left: Leaves, right: Leaves, cotangents: Leaves
+    ) -> tuple[Leaves, Leaves]:
+        def of_active(*sides: Leaves) -> Leaves:
+            whole = replaced(left, active, sides[0]), replaced(right, active, sides[1])
+            return picked(self.scan.combine(consts, *whole), active)
+
+        return jax.vjp(of_active, picked(left, active), picked(right, active))[1](cotangents)
+
+    def _sweep(
         self,
         functions: "_Functions",
-        flags: Sequence[Node],
+        levels: Sequence[Level],
+        *,
+        roles: Sequence[Indices],
+        flags: Sequence[Node] = (),
         once: _Rows,
         streams: Sequence[_Rows],
-        written: Sequence[_Rows],
-        roles: Sequence[Indices],
-    ) -> tuple[ArrayLoop, list[Any]]:
-        """The last role is the one that is written."""
+        row: _Rows | None,
+        last: _Rows | None = None,
+    ) -> Sweep:
+        """A chunk reads `once` before its steps, and writes `last` after them."""
         is_one_step, carried = self.radix == 2, once.leaves
+        written = [x for x in (row, last) if x]
 
         def body(consts: Leaves, flags: Leaves, old: Leaves, once: Leaves, streams: Any) -> Any:
             start = functions.start(once)
-            new, row = functions.step(consts, flags, start if is_one_step else old, *streams)
-            last = [functions.end(new if is_one_step else old, once)] if functions.end else []
-            return [] if is_one_step else [start, new], [row, *last]
+            new, result = functions.step(consts, flags, start if is_one_step else old, *streams)
+            end = [functions.end(new if is_one_step else old, once)] if last else []
+            return [] if is_one_step else [start, new], [result] * bool(row) + end
 
         slices = lambda rows: [picked(self.scan.slices, x.leaves) for x in rows]
         booleans = [jax.ShapeDtypeStruct((), bool)] * len(flags)
@@ -230,7 +269,7 @@ class Tree:
 
         # With one step there is no carry, and every row can be copied ahead.
         first, writes = dict(accesses([once], [read_once])), accesses(written, rows)
-        count = len(writes) if is_one_step else len(carried)
+        count = len(writes) if is_one_step else len(carried) * bool(row)
         loop = ArrayLoop(
             program,
             batch,
@@ -244,7 +283,7 @@ class Tree:
             steps=self.radix - 1,
             symbols=tuple(_SYMBOLS),
         )
-        return loop, list(captured.values())
+        return Sweep(loop, list(captured.values()), levels)
 
 
 class _Functions(NamedTuple):
@@ -252,7 +291,7 @@ class _Functions(NamedTuple):
 
     start: Callable[..., Leaves]
     step: Callable[..., tuple[Leaves, Leaves]]
-    end: Callable[..., Leaves] | None
+    end: Callable[[Leaves, Leaves], Leaves] = lambda carry, _: carry
 
 
 def _batch_axes(program: Program, alike: Sequence[Sequence[Value]]) -> Any:

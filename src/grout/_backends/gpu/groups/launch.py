@@ -13,11 +13,17 @@ from grout._loops.task import Arrays
 
 
 def run(
-    plan: GroupPlan, arrays: Arrays, launches: Sequence[Sequence[int]], *, is_for_export: bool
+    plan: GroupPlan,
+    arrays: Arrays,
+    launches: Sequence[Sequence[int]],
+    begun: Arrays = (),
+    *,
+    is_for_export: bool,
 ) -> list[jax.Array]:
     """Launches the kernel once for each list of symbols. Returns the arrays that it writes.
 
-    Those follow `arrays` among the loop's layouts. Each launch sees what the earlier ones wrote.
+    Those follow `arrays` among the loop's layouts. Each launch sees what the earlier ones wrote,
+    and the first sees them as `begun`, if that is given.
     """
     loop, layouts = plan.loop, plan.loop.layouts[len(arrays) :]
     operands = [x.placement.apply(array) for x, array in zip(loop.layouts, arrays, strict=False)]
@@ -25,17 +31,16 @@ def run(
     blocks = ceil_div(chunks * loop.sequences, plan.groups)
     blocks = min(blocks, plan.resident_blocks(card.current()))
     # Every launch takes as many operands, so that XLA compiles the kernel once.
-    spare = len(layouts) * (len(launches) > 1)
+    spare = len(layouts) * (len(launches) > 1 or bool(begun))
     count = len(operands) + spare
     slots = (*range(len(operands)), *range(count, count + len(layouts)))
     kernel = Kernel(
         "grout_groups", thread.emit, (plan, slots, blocks), blocks, plan.threads, plan.shared_bytes
     )
     fresh = [jax.ShapeDtypeStruct(x.placement.placed, x.dtype) for x in layouts]
-    results = call_kernel(
-        kernel, launches[0], operands + operands[:1] * spare, fresh, is_for_export
-    )
-    for symbols in launches[1:]:
-        in_place = range(len(operands), count)
-        results = call_kernel(kernel, symbols, [*operands, *results], in_place, is_for_export)
+    results: Arrays = [x.placement.apply(array) for x, array in zip(layouts, begun, strict=False)]
+    for symbols in launches:
+        outputs = range(len(operands), count) if results else fresh
+        inputs = [*operands, *(results or operands[:1] * spare)]
+        results = call_kernel(kernel, symbols, inputs, outputs, is_for_export)
     return [x.placement.undo(result) for x, result in zip(layouts, results, strict=True)]

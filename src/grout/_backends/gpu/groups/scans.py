@@ -1,10 +1,9 @@
-"""Runs a scan of wide elements, and its transposed derivative, with a kernel for each."""
+"""Runs a scan of wide elements, and its transposed derivative, with a kernel for each sweep."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import jax
 
@@ -14,7 +13,6 @@ from grout._backends.gpu.groups.plan import Demand, GroupPlan, plan_groups
 from grout._ir.combine import TracedCombine, read_combine
 from grout._ir.declined import Declined
 from grout._ir.flatten import flatten
-from grout._loops.array_loop import ArrayLoop
 from grout._loops.associativity import restriction_of
 from grout._loops.sweeps import Sweep, Tree
 from grout._loops.tree import Leaves
@@ -31,59 +29,67 @@ _COSTLY = {"lu", "cholesky", "qr", "triangular_solve"}
 
 @dataclasses.dataclass(frozen=True)
 class SweepKernel:
+    sweep: Sweep
     plan: GroupPlan
-    captured: Sequence[Any]
 
     @staticmethod
-    def of(tree: Tree, loop: ArrayLoop, captured: Sequence[Any]) -> "SweepKernel":
-        sweeps = tree.up() + tree.down()
+    def of(sweep: Sweep, scan: Scan) -> "SweepKernel":
+        loop, levels = sweep.loop, sweep.levels
         gpu, launches = card.current(), card.xla_launches(loop.program)
-        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in tree.scan.leaves)
-        in_xla = card.nanoseconds_to_move(size * (_TREE_PASSES + 3 * launches), gpu)
-        in_xla += 2 * tree.scan.length.bit_length() * (1 + launches) * _LAUNCH_NANOSECONDS
-        demand = Demand(len(sweeps), sum(x.chunks for x in sweeps), in_xla / loop.steps)
-        return SweepKernel(plan_groups(loop, demand, gpu), captured)
+        size = sum(math.prod(x.shape) * x.dtype.itemsize for x in scan.leaves)
+        in_xla = card.nanoseconds_to_move(size * (_TREE_PASSES + 3 * launches) / 2, gpu)
+        in_xla += scan.length.bit_length() * (1 + launches) * _LAUNCH_NANOSECONDS
+        demand = Demand(len(levels), sum(x.chunks for x in levels), in_xla / loop.steps)
+        return SweepKernel(sweep, plan_groups(loop, demand, gpu))
 
     def run(
-        self, consts: Leaves, arrays: Leaves, sweeps: Sequence[Sweep], is_for_export: bool
+        self, consts: Leaves, arrays: Leaves, begun: Leaves, is_for_export: bool
     ) -> list[jax.Array]:
-        operands = [*consts, *self.captured, *arrays]
-        return launch.run(self.plan, operands, sweeps, is_for_export=is_for_export)
+        operands, levels = [*consts, *self.sweep.captured, *arrays], self.sweep.levels
+        return launch.run(self.plan, operands, levels, begun, is_for_export=is_for_export)
 
 
 @dataclasses.dataclass(frozen=True)
 class WideScan:
     tree: Tree
     kernels: Sequence[SweepKernel]
-    """The scan's, and its transpose's if there is one."""
+    """Up and down, and then their transposes in reverse, if there is a derivative."""
 
     @staticmethod
     def of(scan: Scan, active: Indices) -> "WideScan":
         """The `active` leaves have cotangents. Raises `Declined`."""
-        tree = Tree(scan, RADIX if _may_rebracket(scan) else 2)
-        kernels = [SweepKernel.of(tree, *tree.forward())]
+        tree = Tree(scan, RADIX if _may_rebracket(scan) else 2, keeps_totals=bool(active))
+        kernels = [SweepKernel.of(sweep(), scan) for sweep in (tree.up, tree.down)]
         if active:
-            kernels.append(SweepKernel.of(tree, *tree.backward(active)))
+            transposes = tree.down_transposed, tree.up_transposed
+            kernels += [SweepKernel.of(sweep(active), scan) for sweep in transposes]
         return WideScan(tree, kernels)
+
+    def _plan(self, is_backward: bool) -> GroupPlan:
+        return self.kernels[1 + is_backward].plan
 
     def describe(self, is_backward: bool = False) -> str:
         tree = "JAX's tree" if self.tree.radix == 2 else f"a tree of {self.tree.radix} branches"
-        return f"each element fits {self.kernels[is_backward].plan}, in {tree}"
+        return f"each element fits {self._plan(is_backward)}, in {tree}"
 
     def operations(self, is_backward: bool) -> list[str]:
-        return [op.name for op in self.kernels[is_backward].plan.loop.program.ops]
+        return [op.name for op in self._plan(is_backward).loop.program.ops]
 
     def prefixes(self, consts: Leaves, leaves: Leaves, is_for_export: bool) -> list[jax.Array]:
-        return self.kernels[0].run(consts, leaves, self.tree.up() + self.tree.down(), is_for_export)
+        up, down = self.kernels[:2]
+        totals = up.run(consts, leaves, (), is_for_export)
+        if self.tree.keeps_totals:
+            return down.run(consts, [*leaves, *totals], (), is_for_export)
+        return down.run(consts, leaves, totals, is_for_export)
 
     def pulled_back(
         self, consts: Leaves, leaves: Leaves, prefixes: Leaves, given: Leaves, is_for_export: bool
     ) -> list[jax.Array]:
-        """The running totals are computed again, since keeping them would double the memory."""
-        tree, (forward, backward) = self.tree, self.kernels
-        totals = forward.run(consts, leaves, tree.up(keeps_totals=True), is_for_export)
-        arrays, sweeps = [*leaves, *prefixes, *totals, *given], tree.up() + tree.down()
-        return backward.run(consts, arrays, sweeps[::-1], is_for_export)
+        """It goes up as `prefixes` does. Where one program has both, XLA does that only once."""
+        up, _, down_transposed, up_transposed = self.kernels
+        arrays = [*leaves, *up.run(consts, leaves, (), is_for_export)]
+        found = down_transposed.run(consts, [*arrays, *prefixes, *given], (), is_for_export)
+        return up_transposed.run(consts, arrays, found, is_for_export)
 
 
 def _may_rebracket(scan: Scan) -> bool:
