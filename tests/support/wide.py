@@ -11,6 +11,7 @@ from jax import lax
 from jax.scipy import linalg
 
 from grout._api import loops, wide
+from grout._backends.gpu import card
 
 
 def normal(*shape, seed=0):
@@ -89,8 +90,9 @@ def solves(matrices):
 @contextlib.contextmanager
 def always_in_groups():
     """Gives each loop's sequences a group of threads, at any gain or loss."""
-    with mock.patch.multiple(
-        loops, read=lambda eqn, _: loops._for_groups(eqn), _launches=lambda _: 10**6
+    with (
+        mock.patch.object(loops, "read", lambda eqn, _: loops.for_groups(eqn)),
+        mock.patch.object(card, "xla_step_operations", lambda _: 10**9),
     ):
         yield
 

@@ -1,5 +1,8 @@
 """Loops whose sequences each take a group of threads give stock JAX's values."""
 
+import dataclasses
+from unittest import mock
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -8,8 +11,11 @@ from jax import lax
 
 import grout
 from grout._api import loops
+from grout._backends.gpu import card
+from grout._machine.device import H100
 from support import wide
 from support.loops import assert_fuses, gradient_of, run_fast
+from support.scan import assert_close
 from support.wide import always_in_groups, cases, normal
 
 pytestmark = pytest.mark.usefixtures("stock")
@@ -81,6 +87,32 @@ SIMULATED = ("rnn_grad", "rnn_bfloat16", "lstm_grad", "hmm_grad", "kalman", "sol
 def test_a_group_gives_stock_values(path, name):
     with always_in_groups():
         assert_fuses(path, *PROGRAMS[name], tolerance=2e-2 if "bfloat" in name else 1e-4)
+
+
+LONG_PRODUCTS = {
+    "ragged": (150, 33, 70),
+    "long": (100_003, 64, 64),
+    "wide": (5_000, 200, 32),
+    "short": (7, 256, 256),
+}
+
+
+@cases(LONG_PRODUCTS, ["ragged"])
+def test_a_long_product_is_numpys(path, name):
+    from grout._backends.gpu.groups import long_product
+
+    rows, m, n = LONG_PRODUCTS[name]
+    lhs, rhs = normal(rows, m), normal(rows, n, seed=1)
+    lhs[-1, -1] = np.inf  # The steps past the end read the last block again.
+
+    def program(lhs, rhs):
+        with jax.enable_x64(True):
+            return long_product.multiply(lhs, rhs, "highest", is_for_export=False)
+
+    # So few groups take several blocks each, and the last group fewer.
+    with mock.patch.object(card, "current", lambda: dataclasses.replace(H100, multiprocessors=2)):
+        got, _ = run_fast(path, program, lhs, rhs)
+    assert_close(got, (lhs.T.astype(float) @ rhs).astype("f"), 1e-6)
 
 
 def decisions_about(program, *args):

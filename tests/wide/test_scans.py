@@ -1,6 +1,7 @@
 """Scans of wide elements, and derivatives that one thread cannot hold, give stock JAX's values."""
 
 import functools
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -97,6 +98,13 @@ def test_groups_give_stock_values(path, name):
     assert_in_groups(path, *PROGRAMS[name], tolerance=5e-2 if name == "bfloat16" else 3e-4)
 
 
+@cases(["mat12", "hmm4_grad", "mat9_rows", "affine_grad", "kalman8_grad"], ["mat12", "hmm4_grad"])
+def test_the_lowest_level_may_have_a_kernel_of_its_own(path, name):
+    with mock.patch("grout._backends.gpu.groups.scans._LARGE_BYTES", 0):
+        plans = assert_in_groups(path, *PROGRAMS[name], tolerance=3e-4)
+    assert all(len(plan.kernels[1].parts) == 2 for plan in plans)
+
+
 @cases([32, 48, 64], [32])
 def test_products_take_tensor_cores_only_where_the_precision_allows(path, name):
     elems = stochastic(16, name)
@@ -150,5 +158,6 @@ def test_groups_compile():
     program = grout.fast(gradient_of(products))
     with jax.default_matmul_precision("default"):
         text = absent_gpu.compile_for_h100(program, stochastic(16, 32)).as_text()
-    assert "mosaic_gpu" in text
+    # A tree of 16 has 4 launches up and 5 down. The backward pass takes the forward pass's totals.
+    assert text.count('custom_call_target="mosaic_gpu') == 2 * (4 + 5)
     assert " copy(" not in text

@@ -3,23 +3,22 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 
+from grout._api.grouped_loops import GroupedLoop, for_groups
 from grout._api.lowering import request_for
 from grout._backends.choice import is_for_cpu, run_serial_loop, why_no_kernel
 from grout._backends.gpu import card
 from grout._backends.gpu.legal_form import legal_loop
-from grout._ir import keys, subloops
+from grout._ir import subloops
 from grout._ir.declined import Declined
 from grout._jax import jaxprs
 from grout._jax.lowering import Replacement, Target, as_candidate
 from grout._jax.marked_call import MarkedCall
-from grout._loops.array_steps import ArraySteps, array_steps
-from grout._loops.control_flow import Step, read_step
+from grout._loops.control_flow import Step, all_results, read_step
 from grout._loops.from_control_flow import serial_loops
 from grout._loops.loop import kept
 from grout._loops.residuals import with_rows_recomputed
@@ -28,20 +27,17 @@ from grout._loops.task import is_static
 from grout._report import record
 from grout._rewrite.programs import map_equations
 
-if TYPE_CHECKING:
-    from grout._backends.gpu.groups.plan import GroupPlan
-
 # XLA's own loop is as fast when it has very few steps, or has few and is unrolled.
 _MIN_LENGTH, _MAX_UNROLLED_LENGTH = 5, 32
-# A thread does about this many operations in the time that XLA takes to launch a kernel.
-_OPERATIONS_PER_LAUNCH = 1000
-# A card moves about this many bytes in that time.
+# A card moves about this many bytes in the time that XLA takes to launch a kernel.
 _BYTES_PER_LAUNCH = 2**24
 _MAX_OPERATIONS = 24_000
-# A product whose three sizes are all above these is left to XLA.
-_LARGE_PRODUCT, _LARGE_PRODUCT_FOR_GROUPS = 16, 128
+# A product whose three sizes are all above this is left to XLA.
+_LARGE_PRODUCT = 16
 # A group is tried in place of a thread whose step is this slow, if each multiprocessor has few.
 _SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 800, 128
+# A loop that carries this many scalars in all may have few sequences, with wide states.
+_FEW_WIDE_STATES = range(33, 2**12)
 # A thread with wide rows has no registers to load them ahead, so it waits for memory.
 _NANOSECONDS_PER_OPERATION, _NANOSECONDS_PER_SCALAR_MOVED = 0.8, 8
 
@@ -66,47 +62,7 @@ class CompiledLoop:
                 operands = serial.operands(args)
                 arrays = run_serial_loop(request_for(target), serial.loop, operands, serial.frame)
                 found |= serial.results(arrays)
-            return _all_results(self.eqn, self.step, args, found)
-
-
-@dataclasses.dataclass(frozen=True)
-class GroupedLoop:
-    """A loop that has a group of threads for each sequence."""
-
-    eqn: Any
-    step: Step
-    steps: ArraySteps
-    plan: "GroupPlan"
-
-    def replacement(self, target: Target) -> Replacement:
-        loop = self.steps.loop
-        frames, fused = [(loop.steps, loop.sequences)], (op.name for op in loop.program.ops)
-        record.loop_compiled("kernel", frames, fused, self.step.beforehand, str(self.plan))
-        return Replacement(functools.partial(self._run, target), self.step.beforehand)
-
-    def _run(self, target: Target, *args: jax.Array) -> list[jax.Array]:
-        from grout._backends.gpu.groups import launch  # It imports Mosaic, which takes a while.
-
-        with jax.enable_x64(True):
-            operands = self.steps.operands(args)
-            arrays = launch.run(self.plan, operands, [()], is_for_export=target.is_for_export)
-            return _all_results(self.eqn, self.step, args, self.steps.results(args, arrays))
-
-
-def _all_results(
-    eqn: Any, step: Step, args: Sequence[jax.Array], computed: Mapping[int, jax.Array]
-) -> list[jax.Array]:
-    def result(k: int, aval: Any) -> jax.Array:
-        if k in step.unchanged:
-            return args[step.unchanged[k]]
-        is_empty = k not in computed
-        return (
-            jnp.zeros(aval.shape, aval.dtype)
-            if is_empty
-            else keys.unpacked(computed[k], aval.dtype)
-        )
-
-    return [result(k, var.aval) for k, var in enumerate(eqn.outvars)]
+            return all_results(self.eqn, self.step, args, found)
 
 
 Decision = CompiledLoop | GroupedLoop | str
@@ -121,19 +77,45 @@ def read(eqn: Any, target: Target) -> Decision:
     """Returns what `decide` does for a target that can run a kernel."""
     if reason := _why_not_worth_reading(eqn):
         return reason
-    alone = _for_threads(eqn, target)
     if is_for_cpu(request_for(target)) or target.devices > 1 or eqn.primitive.name != "scan":
-        return alone
+        return _for_threads(eqn, target)
+    in_groups = functools.cache(functools.partial(for_groups, eqn))
+    # Reading a wide step for one thread takes long, so it is spared where that would surely lose.
+    if _carried_scalars(eqn) in _FEW_WIDE_STATES and _is_surely_faster(in_groups()):
+        return in_groups()
+    alone = _for_threads(eqn, target)
     if isinstance(alone, str):
-        grouped = _for_groups(eqn)
-        if not isinstance(grouped, str):
+        if not isinstance(grouped := in_groups(), str):
             return grouped
         # A reason that is not about groups only repeats the thread's.
         return f"{alone}, and {grouped}" if grouped.startswith("a group") else alone
     nanoseconds = sum(map(_nanoseconds_alone, alone.loops))
-    grouped = _for_groups(eqn) if nanoseconds else ""
+    grouped = in_groups() if nanoseconds else ""
     is_faster = not isinstance(grouped, str) and grouped.plan.nanoseconds < nanoseconds
     return grouped if is_faster else alone
+
+
+def _carried_scalars(eqn: Any) -> int:
+    count = sum(x.aval.size for x in eqn.outvars[: jaxprs.loop_operand_counts(eqn)[1]])
+    return count if is_static(count) else 0
+
+
+def _is_surely_faster(grouped: GroupedLoop | str) -> bool:
+    """Whether groups beat one thread even if that does nothing but products and moves."""
+    from grout._backends.gpu.serial.launch import MAX_AFFINE_CARRY  # It imports Mosaic.
+
+    if isinstance(grouped, str):
+        return False
+    loop = grouped.steps.loop
+    scalars = lambda values: sum(math.prod(loop.batch.element(x)) for x in values)
+    if scalars(x.old for x in loop.carries) <= MAX_AFFINE_CARRY:
+        return False  # Its chunks may run in parallel.
+    rows = *loop.streams, *(x for x, _ in loop.writes)
+    nanoseconds: float = scalars(rows) * _NANOSECONDS_PER_SCALAR_MOVED
+    for op in (op for op in loop.program.ops if op.name == "dot_general"):
+        terms = (loop.batch.element(op.inputs[0])[d] for d in op.params["dimension_numbers"][0][0])
+        nanoseconds += scalars(op.outputs) * math.prod(terms) * _NANOSECONDS_PER_OPERATION
+    return nanoseconds > max(grouped.plan.nanoseconds, _SLOW_STEP_NANOSECONDS)
 
 
 def _nanoseconds_alone(serial: SerialLoop) -> float:
@@ -152,27 +134,6 @@ def _nanoseconds_alone(serial: SerialLoop) -> float:
     return nanoseconds if is_slow and not chunking(serial.loop, moves, serial.frame) else 0
 
 
-def _for_groups(eqn: Any) -> GroupedLoop | str:
-    from grout._backends.gpu.groups.plan import Demand, plan_groups  # It imports Mosaic.
-
-    gpu = card.current()
-    try:
-        step = read_step(eqn, _LARGE_PRODUCT_FOR_GROUPS)
-        steps = array_steps(step, eqn.params["length"], eqn.params["reverse"])
-        rows = (*step.sequences, *step.stacked.values(), *(x.old for x in step.carried * 2))
-        moved = sum(math.prod(x.shape) * x.dtype.itemsize for x in rows)
-        limit = _launches(step) * _OPERATIONS_PER_LAUNCH * 2 + card.nanoseconds_to_move(moved, gpu)
-        plan = plan_groups(steps.loop, Demand(limit=limit), gpu)
-    except Declined as declined:
-        return str(declined)
-    return GroupedLoop(eqn, step, steps, plan)
-
-
-def _launches(step: Step) -> int:
-    """Returns about how many kernels XLA launches for a step."""
-    return 3 + card.xla_launches(step.program)
-
-
 def _for_threads(eqn: Any, target: Target) -> CompiledLoop | str:
     try:
         step = read_step(eqn, _LARGE_PRODUCT)
@@ -189,7 +150,7 @@ def _for_threads(eqn: Any, target: Target) -> CompiledLoop | str:
         operations = sum(subloops.size(x.loop.step.nodes) for x in loops)
     else:
         operations = sum(card.lone_operations(x.loop.step.nodes, card.current()) for x in loops)
-    if operations > min(_launches(step) * _OPERATIONS_PER_LAUNCH, _MAX_OPERATIONS):
+    if operations > min(card.xla_step_operations(step.program), _MAX_OPERATIONS):
         return f"a step has {operations} operations, which XLA spreads over more threads"
     return next(filter(None, map(_why_copies_cost_more, loops)), CompiledLoop(eqn, step, loops))
 

@@ -16,7 +16,7 @@ from grout._loops import array_loop
 from grout._loops.array_loop import STEP, Access, ArrayLoop, Carry, Layout
 from grout._loops.control_flow import Argument, Step
 from grout._loops.from_control_flow import output_of, readings, stacked_array
-from grout._loops.postponed import Sum, postpone
+from grout._loops.postponed import Multiply, Sum, postpone
 from grout._loops.serial_loop import Array, Input, Output
 from grout._loops.task import is_static
 
@@ -33,9 +33,11 @@ class ArraySteps:
     def operands(self, arguments: Sequence[Any]) -> list[jax.Array]:
         return [keys.packed(x.fetch(arguments)) for x in self.inputs]
 
-    def results(self, arguments: Sequence[Any], arrays: Sequence[jax.Array]) -> dict[int, Any]:
+    def results(
+        self, arguments: Sequence[Any], arrays: Sequence[jax.Array], multiply: Multiply
+    ) -> dict[int, Any]:
         found = {out.index: out.whole(x) for out, x in zip(self.outputs, arrays, strict=True)}
-        return found | {x.carried.result: x.total(arguments, found) for x in self.sums}
+        return found | {x.carried.result: x.total(arguments, found, multiply) for x in self.sums}
 
 
 def array_steps(step: Step, length: Any, reverse: bool) -> ArraySteps:

@@ -2,11 +2,14 @@
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import jax
+import jax.numpy as jnp
 from jax.extend.core import Literal, Var, jaxprs_in_params
 
+from grout._ir import keys
 from grout._ir.declined import Declined
 from grout._ir.loop_inliner import LoopInliner
 from grout._ir.program import Program, Value
@@ -90,6 +93,24 @@ def read_step(eqn: Any, large_product: int) -> Step:
     )
     beforehand = jaxprs.make_jaxpr(reader.outer, reader.hoisted, reader.equations, jaxpr)
     return Step(program, arguments, list(sequences), carried, stacked, unchanged, test, beforehand)
+
+
+def all_results(
+    eqn: Any, step: Step, args: Sequence[jax.Array], computed: Mapping[int, jax.Array]
+) -> list[jax.Array]:
+    """Returns the equation's results, given those that a kernel computed."""
+
+    def result(k: int, aval: Any) -> jax.Array:
+        if k in step.unchanged:
+            return args[step.unchanged[k]]
+        is_empty = k not in computed
+        return (
+            jnp.zeros(aval.shape, aval.dtype)
+            if is_empty
+            else keys.unpacked(computed[k], aval.dtype)
+        )
+
+    return [result(k, var.aval) for k, var in enumerate(eqn.outvars)]
 
 
 class _Reader:

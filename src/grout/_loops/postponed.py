@@ -8,7 +8,7 @@ rows and their indices, for one product or one scatter to add.
 import collections
 import dataclasses
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -25,6 +25,11 @@ _MIN_PRODUCT_SIDE = 32
 # The factors may take this much more memory than the rows that the loop reads.
 _MAX_STACKED_BYTES = 2**28
 _MIN_ROWS = 8
+# A larger product takes long enough to repay XLA's tuning of it.
+_MAX_OWN_PRODUCT = 2**16
+
+Multiply = Callable[[jax.Array, jax.Array, Any], jax.Array]
+"""Given two float32 matrices and a precision, it returns `lhs.T @ rhs`."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,12 +41,19 @@ class Term:
     def inputs(self) -> Sequence[Value]:
         return self.op.inputs[self.op.name != "dot_general" :]
 
-    def added_to(self, total: jax.Array, stacks: Sequence[jax.Array]) -> jax.Array:
+    def added_to(
+        self, total: jax.Array, stacks: Sequence[jax.Array], multiply: Multiply
+    ) -> jax.Array:
         params, after_steps = self.op.params, lambda dims: tuple(d + 1 for d in dims)
         if self.op.name == "dot_general":
             summed, batch = params["dimension_numbers"]
             numbers: Any = [(0, *after_steps(x)) for x in summed], list(map(after_steps, batch))
-            product = lax.dot_general(*stacks, numbers, params["precision"], self.op.dtype)
+            is_plain = not batch[0] and all(x.dtype == np.float32 for x in self.op.values)
+            if is_plain and total.size <= _MAX_OWN_PRODUCT:
+                lhs, rhs = map(_as_matrix, stacks, numbers[0])
+                product = multiply(lhs, rhs, params["precision"]).reshape(self.op.outputs[0].shape)
+            else:
+                product = lax.dot_general(*stacks, numbers, params["precision"], self.op.dtype)
             return total + product.transpose(self.permutation or range(total.ndim))
         if self.op.name == "dynamic_update_slice":
             indices, updates, dims = jnp.stack(stacks[1:], -1), stacks[0], tuple(range(total.ndim))
@@ -64,13 +76,15 @@ class Sum:
     stacks: Mapping[Value, Argument | int]
     """Where the rows of each term's inputs are: in an argument, or in one of the loop's results."""
 
-    def total(self, arguments: Sequence[Any], results: Mapping[int, jax.Array]) -> jax.Array:
+    def total(
+        self, arguments: Sequence[Any], results: Mapping[int, jax.Array], multiply: Multiply
+    ) -> jax.Array:
         start, like = self.carried.start, self.carried.old
         start = arguments[start.index] if isinstance(start, Argument) else start
         total = jnp.full(like.shape, start, like.dtype)
         find = lambda at: arguments[at.index] if isinstance(at, Argument) else results[at]
         for term in self.terms:
-            total = term.added_to(total, [find(self.stacks[x]) for x in term.inputs])
+            total = term.added_to(total, [find(self.stacks[x]) for x in term.inputs], multiply)
         return total
 
 
@@ -137,6 +151,11 @@ def _is_large_product(op: Op | None) -> bool:
     sides = zip(op.inputs, *op.params["dimension_numbers"], strict=True)
     free = ([n for d, n in enumerate(x.shape) if d not in (*s, *b)] for x, s, b in sides)
     return min(map(math.prod, free)) >= _MIN_PRODUCT_SIDE
+
+
+def _as_matrix(x: jax.Array, summed: Sequence[int]) -> jax.Array:
+    rows = math.prod(x.shape[d] for d in summed)
+    return jnp.moveaxis(x, summed, range(len(summed))).reshape(rows, -1)
 
 
 def _bytes(x: Value) -> int:

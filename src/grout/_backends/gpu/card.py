@@ -17,6 +17,8 @@ SLOW_FLOAT64_CYCLES = WARP_THREADS // _SLOW_FLOAT64_UNITS
 # An H100 moves about this much for each multiprocessor, in a cycle.
 _BYTES_PER_CYCLE = 12.5
 _BYTES_PER_NANOSECOND = 3000
+# A thread does about this many operations in the time that XLA takes to launch a kernel.
+_OPERATIONS_PER_LAUNCH = 1000
 _LAUNCHED_ALONE = ("dot_general", "lu", "cholesky", "triangular_solve", "qr", "sort", "while_end")
 
 _FLOAT64 = np.dtype(np.float64), np.dtype(np.complex128)
@@ -70,6 +72,11 @@ def lone_operations(roots: Iterable[Node], gpu: Gpu) -> int:
 def xla_launches(program: Program) -> int:
     """Returns about how many kernels XLA makes of the program, besides an elementwise one."""
     return sum(op.name in _LAUNCHED_ALONE or "reduce" in op.name for op in program.ops)
+
+
+def xla_step_operations(program: Program) -> int:
+    """Returns how many operations a thread does in the time that XLA's loop takes for a step."""
+    return (3 + xla_launches(program)) * _OPERATIONS_PER_LAUNCH
 
 
 def nanoseconds_to_move(size: float, gpu: Gpu) -> float:

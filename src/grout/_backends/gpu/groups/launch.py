@@ -7,7 +7,7 @@ import jax
 from grout._backends.gpu import card
 from grout._backends.gpu.groups import thread
 from grout._backends.gpu.groups.plan import GroupPlan
-from grout._backends.gpu.kernel import Kernel, call_kernel
+from grout._backends.gpu.kernel import MAX_BLOCKS, Kernel, call_kernel
 from grout._backends.gpu.tiling import ceil_div
 from grout._loops.task import Arrays
 
@@ -29,18 +29,19 @@ def run(
     operands = [x.placement.apply(array) for x, array in zip(loop.layouts, arrays, strict=False)]
     chunks = max(symbols[0] if symbols else 1 for symbols in launches)
     blocks = ceil_div(chunks * loop.sequences, plan.groups)
-    blocks = min(blocks, plan.resident_blocks(card.current()))
+    # A kernel's blocks are fixed. If launches differ, few blocks take the chunks in turns.
+    blocks = min(blocks, plan.resident_blocks(card.current()) if launches[1:] else MAX_BLOCKS)
+    known = () if launches[1:] else tuple(launches[0])
     # Every launch takes as many operands, so that XLA compiles the kernel once.
     spare = len(layouts) * (len(launches) > 1 or bool(begun))
     count = len(operands) + spare
     slots = (*range(len(operands)), *range(count, count + len(layouts)))
-    kernel = Kernel(
-        "grout_groups", thread.emit, (plan, slots, blocks), blocks, plan.threads, plan.shared_bytes
-    )
+    code = thread.Launch(plan, slots, blocks, known)
+    kernel = Kernel("grout_groups", thread.emit, code, blocks, plan.threads, plan.shared_bytes)
     fresh = [jax.ShapeDtypeStruct(x.placement.placed, x.dtype) for x in layouts]
     results: Arrays = [x.placement.apply(array) for x, array in zip(layouts, begun, strict=False)]
     for symbols in launches:
         outputs = range(len(operands), count) if results else fresh
         inputs = [*operands, *(results or operands[:1] * spare)]
-        results = call_kernel(kernel, symbols, inputs, outputs, is_for_export)
+        results = call_kernel(kernel, () if known else symbols, inputs, outputs, is_for_export)
     return [x.placement.undo(result) for x, result in zip(layouts, results, strict=True)]

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import itertools
 import math
 from collections.abc import Sequence
 
@@ -14,7 +15,7 @@ from grout._ir.combine import TracedCombine, read_combine
 from grout._ir.declined import Declined
 from grout._ir.flatten import flatten
 from grout._loops.associativity import restriction_of
-from grout._loops.sweeps import Sweep, Tree
+from grout._loops.sweeps import Level, Sweep, Tree
 from grout._loops.tree import Leaves
 from grout._loops.wide_scan import Indices, Scan
 
@@ -24,29 +25,38 @@ RADIX = 8
 _MAX_TRIED_SCALARS, _MAX_TRIED_OPERATIONS = 300, 10_000
 # JAX's tree moves its elements this many times, and thrice more for each kernel of its combine.
 _TREE_PASSES, _LAUNCH_NANOSECONDS = 8, 3000
+# With less, a second kernel for a sweep would not repay its compile.
+_LARGE_BYTES = 2**25
 _COSTLY = {"lu", "cholesky", "qr", "triangular_solve"}
 
 
 @dataclasses.dataclass(frozen=True)
 class SweepKernel:
     sweep: Sweep
-    plan: GroupPlan
+    parts: Sequence[tuple[GroupPlan, Sequence[Level]]]
 
     @staticmethod
     def of(sweep: Sweep, scan: Scan) -> "SweepKernel":
-        loop, levels = sweep.loop, sweep.levels
-        gpu, launches = card.current(), card.xla_launches(loop.program)
+        loop, gpu, launches = sweep.loop, card.current(), card.xla_launches(sweep.loop.program)
         size = sum(math.prod(x.shape) * x.dtype.itemsize for x in scan.leaves)
         in_xla = card.nanoseconds_to_move(size * (_TREE_PASSES + 3 * launches) / 2, gpu)
         in_xla += scan.length.bit_length() * (1 + launches) * _LAUNCH_NANOSECONDS
-        demand = Demand(len(levels), sum(x.chunks for x in levels), in_xla / loop.steps)
-        return SweepKernel(sweep, plan_groups(loop, demand, gpu))
+        parts = []
+        # A large lowest level is bound by throughput and the others by latency, so it is set apart.
+        is_apart = lambda level: level.stride == 1 and size >= _LARGE_BYTES
+        for _, (*levels,) in itertools.groupby(sweep.levels, is_apart):
+            demand = Demand(len(levels), sum(x.chunks for x in levels), in_xla / loop.steps)
+            parts.append((plan := plan_groups(loop, demand, gpu), levels))
+            in_xla -= plan.nanoseconds * loop.steps
+        return SweepKernel(sweep, parts)
 
     def run(
         self, consts: Leaves, arrays: Leaves, begun: Leaves, is_for_export: bool
     ) -> list[jax.Array]:
-        operands, levels = [*consts, *self.sweep.captured, *arrays], self.sweep.levels
-        return launch.run(self.plan, operands, levels, begun, is_for_export=is_for_export)
+        operands = [*consts, *self.sweep.captured, *arrays]
+        for plan, levels in self.parts:
+            begun = launch.run(plan, operands, levels, begun, is_for_export=is_for_export)
+        return list(begun)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,7 +76,8 @@ class WideScan:
         return WideScan(tree, kernels)
 
     def _plan(self, is_backward: bool) -> GroupPlan:
-        return self.kernels[1 + is_backward].plan
+        """Returns that of the lowest level, going down."""
+        return self.kernels[2].parts[0][0] if is_backward else self.kernels[1].parts[-1][0]
 
     def describe(self, is_backward: bool = False) -> str:
         tree = "JAX's tree" if self.tree.radix == 2 else f"a tree of {self.tree.radix} branches"

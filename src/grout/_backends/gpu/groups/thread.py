@@ -7,7 +7,7 @@ ring of slots, into which the rows of the next steps are copied ahead, and then 
 import dataclasses
 import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from jaxlib.mlir.dialects import gpu
 
@@ -25,14 +25,23 @@ from grout._loops.array_loop import ALWAYS, CHUNK, STEP, Access
 from grout._loops.placement import SCAN_AXIS
 
 
-def emit(launch: tuple[GroupPlan, Sequence[int], int], given: Arguments) -> None:
-    """`launch` also has each array's place among the operands and results, and the blocks."""
+class Launch(NamedTuple):
+    plan: GroupPlan
+    slots: Sequence[int]
+    """Each array's place among the operands and the results."""
+    blocks: int
+    symbols: Sequence[int]
+    """They are empty if the kernel is given them when it runs."""
+
+
+def emit(launch: Launch, given: Arguments) -> None:
     memory.forbid_vectorizing()
-    plan, slots, blocks = launch
+    plan, slots, blocks, _ = launch
+    numbers = launch.symbols or given.symbols
     loop, pointers = plan.loop, [*given.operands, *given.results]
     group, lane = divmod(given.thread, plan.size)
-    count = (given.symbols[0] if loop.symbols else 1) * loop.sequences
-    symbols = {x: as_value(n, 32) for x, n in zip(loop.symbols, given.symbols, strict=True)}
+    count = (numbers[0] if loop.symbols else 1) * loop.sequences
+    symbols = {x: as_value(n, 32) for x, n in zip(loop.symbols, numbers, strict=True)}
     shared = given.shared + minimum(group, plan.groups - 1) * plan.group_bytes
 
     def run(first: Index, _: Values) -> Values:

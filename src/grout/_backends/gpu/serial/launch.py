@@ -26,7 +26,7 @@ from grout._report import record
 # A symbolic length, and a symbolic batch axis, are taken to be of these sizes.
 _TYPICAL_LENGTH, _TYPICAL_BATCH = 2**14, 2**12
 # A summary is kept in float64 registers, and is found by trying each scalar of the carry.
-_MAX_SUMMARY_SCALARS, _MAX_AFFINE_CARRY = 112, 32
+_MAX_SUMMARY_SCALARS, MAX_AFFINE_CARRY = 112, 32
 # On an H100, a lone warp issues an instruction every nanosecond or so. Four more launches take the
 # last.
 _NANOSECONDS_PER_OPERATION, _BYTES_PER_NANOSECOND, _LAUNCHES = 1.0, 3000, 10_000
@@ -65,7 +65,7 @@ def chunking(loop: Loop, moves: Sequence[bool], frame: Shape) -> Chunking | None
     """Returns how to run a legal loop in parallel over time, if it can and that is faster."""
     (length, *batch), gpu = typical(frame), card.current()
     count = min(_enough_threads(gpu) // max(math.prod(batch), 1), math.isqrt(2 * length))
-    if count < 8 or not _has_no_other_state(loop) or not 0 < len(loop.carry) <= _MAX_AFFINE_CARRY:
+    if count < 8 or not _has_no_other_state(loop) or not 0 < len(loop.carry) <= MAX_AFFINE_CARRY:
         return None
     streams = [x for x, moving in zip(loop.operands, moves, strict=True) if moving]
     affine, copies = affine_steps.without_delays(loop, {s for x in streams for s in x.scalars})
