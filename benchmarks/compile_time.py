@@ -6,6 +6,7 @@ Each compile has a fresh process, since XLA remembers how it tuned a matrix prod
 turns, so that none is under load.
 """
 
+import gc
 import itertools
 
 import fitting_workloads as fitting
@@ -28,6 +29,7 @@ def seconds(job):
         measuring.compiled(lambda x: jax.lax.associative_scan(jnp.maximum, x), jnp.zeros(2))
         workload = fitting.prepared(name) if name in fitting.WORKLOADS else fitting.scan(name)
         specs = jax.eval_shape(workload.data)
+        gc.collect()  # The imports have made a full collection due, which is no part of a compile.
     with measuring.turn(alone=True):
         return measuring.compiled(workload.program, *specs).compile_seconds
 

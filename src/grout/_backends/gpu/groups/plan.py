@@ -8,6 +8,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+from grout._backends.gpu import card
 from grout._backends.gpu.groups import lanes
 from grout._backends.gpu.groups.buffers import Buffer
 from grout._backends.gpu.groups.division import Division, divide
@@ -114,9 +115,11 @@ def plan_groups(loop: ArrayLoop, demand: Demand, gpu: Gpu) -> GroupPlan:
     """Raises `Declined`."""
     _check(loop)
     divisions = [divide(loop, size) for size in group_sizes(loop)]
-    timed = [(_nanoseconds(loop, x, demand, gpu), x) for x in divisions]
-    nanoseconds, division = min(timed, key=lambda pair: pair[0])
-    if math.isinf(nanoseconds):
+    # Where memory sets the pace, it gains nothing to spare instructions with smaller groups.
+    moved = demand.chunks * loop.sequences * sum(_bytes_moved(loop))
+    floor = card.nanoseconds_to_move(moved, gpu)
+    division = min(divisions, key=lambda x: _nanoseconds(loop, x, demand, gpu, floor))
+    if math.isinf(nanoseconds := _nanoseconds(loop, division, demand, gpu)):
         raise Declined("a group of threads lacks the registers or the shared memory for it")
     if division.cost > MAX_COST or nanoseconds > demand.limit:
         work = f"{division.cost:.0f} operations in each"
@@ -184,15 +187,20 @@ def _resident(threads: int, shared_bytes: int, registers: int, gpu: Gpu) -> int:
     return max(1, min(_MAX_BLOCKS, *limits))
 
 
-def _nanoseconds(loop: ArrayLoop, division: Division, demand: Demand, gpu: Gpu) -> float:
+def _bytes_moved(loop: ArrayLoop) -> list[int]:
+    """Returns what a group reads in a step, and what it writes."""
+    rows = loop.streams, [x for x, _ in loop.writes]
+    return [sum(map(loop.element_bytes, values)) for values in rows]
+
+
+def _nanoseconds(
+    loop: ArrayLoop, division: Division, demand: Demand, gpu: Gpu, floor: float = 0
+) -> float:
     size, threads = division.size, max(division.size, WARP_THREADS)
     forms = zip(loop.carries, division.carried, strict=True)
     carried = sum(math.prod(form.part(loop.batch.element(x.old))) for x, form in forms)
     free = _register_limit(size) - carried - _ADDRESS_REGISTERS
-    read, written = (
-        sum(map(loop.element_bytes, values))
-        for values in (loop.streams, [x for x, _ in loop.writes])
-    )
+    read, written = _bytes_moved(loop)
     shared = threads // size * (2 * read + written if loop.steps > 1 else read + written // 2)
     if free < 0 or shared > gpu.shared_bytes_per_block:
         return math.inf
@@ -204,7 +212,7 @@ def _nanoseconds(loop: ArrayLoop, division: Division, demand: Demand, gpu: Gpu) 
     warps = demand.chunks * loop.sequences / (threads // size) * threads / WARP_THREADS
     # The warps of one block share a multiprocessor.
     alone = max(_NANOSECONDS_ALONE, threads / WARP_THREADS / _PER_NANOSECOND)
-    return cost * (demand.launches * alone + warps / rate)
+    return cost * demand.launches * alone + max(cost * warps / rate, floor)
 
 
 def _kept_loads(loop: ArrayLoop, step: Schedule, registers: int) -> list[Fetch]:
