@@ -6,6 +6,7 @@ Each compile has a fresh process, since XLA remembers how it tuned a matrix prod
 turns, so that none is under load.
 """
 
+import functools
 import gc
 import itertools
 
@@ -13,11 +14,12 @@ import fitting_workloads as fitting
 import jax
 import jax.numpy as jnp
 import measuring
-from scan_workloads import WORKLOADS
+from scan_workloads import WIDE, WORKLOADS
 
 import grout
 
-USUAL = ("small", "sum_1d", "gated_grad", "mat4", "kalman4")
+NARROW = ("small", "sum_1d", "gated_grad", "mat4", "kalman4")
+LOOPS = ("kalman4_grad", "kalman8_grad", "hmm16_grad", "hmm64_grad", "rnn64", "rnn64_grad")
 
 
 def seconds(job):
@@ -34,10 +36,15 @@ def seconds(job):
         return measuring.compiled(workload.program, *specs).compile_seconds
 
 
+@functools.cache
+def table_of(is_wide):
+    columns = {"Workload": "", "grout, s": ".1f", "Stock JAX, s": ".1f"}
+    return measuring.table("wide-" * is_wide + "compile-time", "compile_time.py", columns)
+
+
 if __name__ == "__main__":
     args = measuring.parser(__doc__, WORKLOADS | fitting.WORKLOADS).parse_args()
-    names, columns = args.names or USUAL, {"Workload": "", "grout, s": ".1f", "Stock JAX, s": ".1f"}
-    table = measuring.table("compile-time", "compile_time.py", columns)
+    names = args.names or [*NARROW, *WIDE, *LOOPS]
     found = measuring.in_processes(seconds, itertools.product(names, (True, False)), args.processes)
     for name, ours, stock in zip(names, found, found, strict=True):
-        table.add(f"`{name}`", ours, stock)
+        table_of(name in fitting.WORKLOADS).add(f"`{name}`", ours, stock)

@@ -125,6 +125,14 @@ def test_a_dense_cell_and_its_gradient_get_a_group_unasked():
     assert reasons == ["each of its 128 sequences fits a group of 64 threads"] * 2
 
 
+def test_independent_averages_keep_their_parallel_chunks():
+    step = lambda hs, xs: ([0.9 * h + x for h, x in zip(hs, xs, strict=True)],) * 2
+    averages = lambda *xs: lax.scan(step, [x[0] for x in xs], xs)
+    specs = [jax.ShapeDtypeStruct((2**16, n), "f") for n in (70, 99)]
+    (reason,) = decisions_about(averages, *specs)
+    assert "run in parallel" in reason
+
+
 def test_a_cell_that_fills_the_card_with_products_is_left_to_xla():
     specs = [jax.ShapeDtypeStruct(x, "f") for x in ((128, 128), (50, 2**16, 128))]
     (reason,) = decisions_about(wide.rnn, *specs)

@@ -36,8 +36,8 @@ _MAX_OPERATIONS = 24_000
 _LARGE_PRODUCT = 16
 # A group is tried in place of a thread whose step is this slow, if each multiprocessor has few.
 _SLOW_STEP_NANOSECONDS, _FEW_SEQUENCES = 800, 128
-# A loop that carries this many scalars in all may have few sequences, with wide states.
-_FEW_WIDE_STATES = range(33, 2**12)
+# A loop that carries this many scalars may be one sequence with a wide state.
+_WIDE_STATE = range(33, 2**12)
 # A thread with wide rows has no registers to load them ahead, so it waits for memory.
 _NANOSECONDS_PER_OPERATION, _NANOSECONDS_PER_SCALAR_MOVED = 0.8, 8
 
@@ -81,7 +81,7 @@ def read(eqn: Any, target: Target) -> Decision:
         return _for_threads(eqn, target)
     in_groups = functools.cache(functools.partial(for_groups, eqn))
     # Reading a wide step for one thread takes long, so it is spared where that would surely lose.
-    if _carried_scalars(eqn) in _FEW_WIDE_STATES and _is_surely_faster(in_groups()):
+    if _carried_scalars(eqn) in _WIDE_STATE and _is_surely_faster(in_groups()):
         return in_groups()
     alone = _for_threads(eqn, target)
     if isinstance(alone, str):
@@ -108,8 +108,8 @@ def _is_surely_faster(grouped: GroupedLoop | str) -> bool:
         return False
     loop = grouped.steps.loop
     scalars = lambda values: sum(math.prod(loop.batch.element(x)) for x in values)
-    if scalars(x.old for x in loop.carries) <= MAX_AFFINE_CARRY:
-        return False  # Its chunks may run in parallel.
+    if loop.sequences > 1 or scalars(x.old for x in loop.carries) <= MAX_AFFINE_CARRY:
+        return False  # Threads may divide it otherwise, or run its chunks in parallel.
     rows = *loop.streams, *(x for x, _ in loop.writes)
     nanoseconds: float = scalars(rows) * _NANOSECONDS_PER_SCALAR_MOVED
     for op in (op for op in loop.program.ops if op.name == "dot_general"):
