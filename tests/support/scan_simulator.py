@@ -224,9 +224,6 @@ class ThreadBlock:
         elif text.startswith(("div", "sqrt")):
             function = np.divide if text.startswith("div") else np.sqrt
             return [function(*(x.view(np.float32) for x in args)).view(np.int32)]
-        elif "ex2.approx" in text:
-            factor = np.uint32(int(re.search(r"0f(\w{8})", text)[1], 16)).view(np.float32)
-            return [np.exp2(args[0].view(np.float32) * factor).view(np.int32)]
         elif text.startswith("cvt.rna.tf32"):
             return [(args[0] + 0x1000) & -0x2000]
         elif text.startswith("mma.sync.aligned.m16n8k8.row.col.f32.tf32"):

@@ -113,28 +113,12 @@ def _float_operation(node: Node, args: list[ir.Value], may_fuse: bool) -> ir.Val
     if is_log1p_of_fraction(node) and node.dtype == np.float32:
         x = variable("fraction", node.dtype)
         return emit([polynomial(x, _LOG1P_OF_FRACTION) * x * x + x], {x: args[0]})[0]
-    if node.dtype == np.float32 and _is_exp_below_max(node):
-        text = "{ .reg .f32 power; mul.f32 power, $1, 0f3FB8AA3B; ex2.approx.f32 $0, power; }"
-        word = arith.bitcast(integer_type(32), args[0])
-        return arith.bitcast(args[0].type, *ptx(text, word, results=[32], effects="none"))
     if node.op in _FLOAT_OPS:
         flags = arith.FastMathFlags.contract if may_fuse else None
         return getattr(arith, _FLOAT_OPS[node.op])(*args, fastmath=flags)
     if node.op in ("max", "min"):  # These pass NaN on.
         return (llvm.intr_maximum if node.op == "max" else llvm.intr_minimum)(*args)
     return call_libdevice(libdevice_symbol(node), args)
-
-
-def _is_exp_below_max(node: Node) -> bool:
-    """Whether it is exp(x - max(x, ...)), as in `logsumexp` and `softmax`.
-
-    Rounding the exponent once more, as the difference was, spares half of libdevice's instructions.
-    """
-    if node.op != "exp" or node.args[0].op != "sub":
-        return False
-    x, shift = node.args[0].args
-    choices = lambda y: y.args if y.op == "max" else y.args[1:] if y.op == "select_n" else ()
-    return any(y.op == "max" and x in y.args for y in graph.ordered([shift], choices))
 
 
 def current_module() -> ir.Operation:
