@@ -1,8 +1,5 @@
 """Loops whose sequences each take a group of threads give stock JAX's values."""
 
-import dataclasses
-from unittest import mock
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,9 +8,8 @@ from jax import lax
 
 import grout
 from grout._api import loops
-from grout._backends.gpu import card
-from grout._machine.device import H100
 from support import wide
+from support.cards import having
 from support.loops import assert_fuses, gradient_of, run_fast
 from support.scan import assert_close
 from support.wide import always_in_groups, cases, normal
@@ -110,7 +106,7 @@ def test_a_long_product_is_numpys(path, name):
             return long_product.multiply(lhs, rhs, "highest", is_for_export=False)
 
     # So few groups take several blocks each, and the last group fewer.
-    with mock.patch.object(card, "current", lambda: dataclasses.replace(H100, multiprocessors=2)):
+    with having(90, 2):
         got, _ = run_fast(path, program, lhs, rhs)
     assert_close(got, (lhs.T.astype(float) @ rhs).astype("f"), 1e-6)
 

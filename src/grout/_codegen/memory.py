@@ -9,20 +9,20 @@ from jaxlib.mlir.dialects import arith, llvm, vector
 from grout._codegen.control import as_predicate
 from grout._codegen.integers import Condition, Index, Int, as_value, integer_type
 from grout._codegen.ptx import operand_list, ptx
-from grout._codegen.scalars import current_module, ir_type
+from grout._codegen.scalars import enclosing_module, ir_type
 
 GLOBAL, SHARED = 1, 3  # NVPTX's address spaces.
 _NO_VECTORIZER = "no_vectorizer"
 
 
 def forbid_vectorizing() -> None:
-    """Leaves the kernel's vectors as they are written. LLVM's search for more is quadratic.
+    """Leaves the kernel's vectors as they are written. LLVM's search for more is slow.
 
     A launch cannot be given the attribute that stops it, but inherits it from what it inlines.
     """
     attributes = 'always_inline, passthrough = ["noimplicitfloat"]'
     text = f"llvm.func internal @{_NO_VECTORIZER}() attributes {{{attributes}}} {{ llvm.return }}"
-    current_module().regions[0].blocks[0].append(ir.Operation.parse(text))
+    enclosing_module().regions[0].blocks[0].append(ir.Operation.parse(text))
     # A call that may be inlined must have a location.
     llvm.call(None, [], [], [], callee=_NO_VECTORIZER, loc=ir.Location.file("grout", 1, 1))
 
@@ -44,7 +44,7 @@ def load(space: int, address: Index, dtype: np.dtype, count: int = 1) -> list[ir
         values = [llvm.load(kind, pointer, alignment=size)]
     else:
         packed = llvm.load(ir.VectorType.get([count], kind), pointer, alignment=size)
-        if _NO_VECTORIZER in ir.SymbolTable(current_module()):
+        if _NO_VECTORIZER in ir.SymbolTable(enclosing_module()):
             packed = llvm.freeze(packed)  # LLVM would split the load, and not join it again.
         values = [vector.extract(packed, [], [i]) for i in range(count)]
     if dtype.kind == "b":

@@ -121,15 +121,16 @@ def _float_operation(node: Node, args: list[ir.Value], may_fuse: bool) -> ir.Val
     return call_libdevice(libdevice_symbol(node), args)
 
 
-def current_module() -> ir.Operation:
-    module = ir.InsertionPoint.current.block.owner.operation
+def enclosing_module(near: Any = None) -> ir.Operation:
+    """Returns the outermost module round the operation `near`, or round the insertion point."""
+    module = ir.InsertionPoint.current.block.owner.operation if near is None else near
     while module.parent is not None:
         module = module.parent
     return module
 
 
 def call_libdevice(name: str, args: list[ir.Value]) -> ir.Value:
-    kind, module = args[0].type, current_module()
+    kind, module = args[0].type, enclosing_module()
     if name not in ir.SymbolTable(module):
         signature = ir.Type.parse(f"!llvm.func<{kind} ({', '.join([str(kind)] * len(args))})>")
         with ir.InsertionPoint.at_block_begin(module.regions[0].blocks[0]):

@@ -29,11 +29,12 @@ def run(
     operands = [x.placement.apply(array) for x, array in zip(loop.layouts, arrays, strict=False)]
     chunks = max(symbols[0] if symbols else 1 for symbols in launches)
     blocks = ceil_div(chunks * loop.sequences, plan.groups)
-    # A kernel's blocks are fixed. If launches differ, few blocks take the chunks in turns.
-    blocks = min(blocks, plan.resident_blocks(card.current()) if launches[1:] else MAX_BLOCKS)
-    known = () if launches[1:] else tuple(launches[0])
+    # A kernel's blocks are fixed. If it serves several launches, few take the chunks in turns.
+    is_reused = len(launches) > 1
+    blocks = min(blocks, plan.resident_blocks(card.current()) if is_reused else MAX_BLOCKS)
+    known = () if is_reused else tuple(launches[0])
     # Every launch takes as many operands, so that XLA compiles the kernel once.
-    spare = len(layouts) * (len(launches) > 1 or bool(begun))
+    spare = len(layouts) * (is_reused or bool(begun))
     count = len(operands) + spare
     slots = (*range(len(operands)), *range(count, count + len(layouts)))
     code = thread.Launch(plan, slots, blocks, known)

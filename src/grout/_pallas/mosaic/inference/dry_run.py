@@ -5,14 +5,13 @@ from typing import Any
 
 from jaxlib.mlir import ir
 
+from grout._codegen.scalars import enclosing_module
 from grout._jax.mosaic import is_refusal
 
 
 def is_refused(emit: Callable[[], object], near: Any = None) -> bool:
     """Runs `emit` in a throwaway module, for the same GPU as the operation `near`, or as here."""
-    near = ir.InsertionPoint.current.block.owner.operation if near is None else near
-    while near.parent is not None:
-        near = near.parent
+    near = enclosing_module(near)
     with ir.Location.unknown():
         module = ir.Module.create()
         for name in near.attributes:
